@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tvm
 from graphs import bind, module, uniform
-from layers import nn, op, silu
+from layers import cut, nn, op, silu
 from test_gemm import target_for
 from tvm.target import Target
 
@@ -169,7 +169,25 @@ class TestGroupedProducts:
             device=device,
             target=target_for(arch, device),
         )
-        assert "copied" in report.kernels[0].schedules[0]
+        route = {"sm_90a": "mapped", "sm_80": "copied"}[arch]
+        assert f"operands {route}" in report.kernels[0].schedules[0]
+
+    @pytest.mark.parametrize("most", [150, "m"])
+    def test_masked_rows_may_lie_in_a_view_and_counts_out_of_range(self, device, most):
+        def build(x, weights, rows):
+            return ops.masked_matmul(cut(x, 2, 16, 80), weights, rows)
+
+        x, weights = uniform(5, 150, 88, dtype="float16"), uniform(5, 40, 64, dtype="float16")
+        rows = np.array([3, -7, 2**40, 129, 151])
+        is_live = (np.arange(150) < rows[:, None])[..., None]
+        expected = np.where(is_live, x[..., 16:80], 0).astype("f8") @ weights.swapaxes(1, 2)
+        mod = module(build, ((5, most, 88), "float16"), weights, rows)
+        target = target_for("sm_90a", device)
+        pipeline = relax_fuse.get_pipeline(target, out_of_range="trap")
+        program = runner.build(mod, pipeline=pipeline, device=device, target=target)
+        assert "operands mapped" in relax_fuse.explain(mod, target).kernels[0].schedules[0]
+        result = program(np.where(is_live, x, np.float16("nan")), weights, rows)
+        np.testing.assert_allclose(result, expected, rtol=2**-10, atol=1e-5)
 
     def test_block_scaled_fp8(self, device):
         def build(x, x_scales, ids, weights, weight_scales):

@@ -59,7 +59,7 @@ RF_INLINE auto awaited(A a, Courier<Width, T, Ranks> courier, u64 shard_map, int
     const u64 map = is_own ? shard_map : gathered_map;
     const int row = is_own ? first - own : first;
     return [=](int step) {
-      return [=](auto sink) { sink.template map<true, A::kRows>(map, row, step, 0); };
+      return [=](auto sink) { sink.template map<true, A::kRows>(map, row, step, {}); };
     };
   };
   return escorted(gemm::operand<gemm::kMapped, true, A::kRows>(open, shard_map), courier);

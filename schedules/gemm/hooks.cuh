@@ -67,13 +67,25 @@ RF_INLINE Operand<Routes, KMajor, Rows, Open> operand(Open open, u64 map = 0) {
 // Whether a left operand has an `errand()`, for warps that would idle beside the copy engine.
 template <class A> constexpr bool has_errand = false;
 
-// `base(batch)` is where a batch's matrix starts, in units of 16 bytes.
-template <bool KMajor, int Rows, class Base> RF_INLINE auto mapped(u64 map, Base base) {
+// Where a matrix lies in its map. The map's two outer axes are the 30-bit digits of `start`, in
+// units of 16 bytes. That reaches any batch, slice or gathered matrix and, as addresses wrap at
+// 2^64, a negative start too.
+//
+// A matrix whose last lines are masked begins that many lines into a map that starts as much
+// earlier. They then fall past its edge, where the copy engine reads nothing and delivers zeros.
+struct Origin {
+  int line, low, high;
+
+  RF_INLINE Origin(i64 start = 0, i64 masked = 0)
+      : line(int(masked)), low(int(start & 0x3fffffff)), high(int(start >> 30 & 0x3fffffff)) {}
+};
+
+template <bool KMajor, int Rows, class Locate> RF_INLINE auto mapped(u64 map, Locate origin_of) {
   return operand<kMapped, KMajor, Rows>(
       [=](int batch, int tile, int) {
-        const int start = base(batch);
+        const Origin at = origin_of(batch);
         return [=](int step) {
-          return [=](auto sink) { sink.template map<KMajor, Rows>(map, tile * Rows, step, start); };
+          return [=](auto sink) { sink.template map<KMajor, Rows>(map, tile * Rows, step, at); };
         };
       },
       map);

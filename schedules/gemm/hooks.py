@@ -9,13 +9,15 @@ from ..emit.emitter import Emitter, Given
 from ..emit.launch import TensorMap
 from ..emit.spelling import Access, c_type
 from ..emit.vectors import window
-from ..ir.index import ONE, ZERO, Index, Var, as_index, ceil_div, clamped, extremum
+from ..ir.index import ONE, ZERO, Index, Var, as_index, ceil_div, clamped
 from ..ir.node import Rewriter, substitute
 from ..ir.value import TRUE, Load, Value, as_masked_load, cast, const, op
 from ..tiling import Position, position
 from .problem import Operand, Problem, Route
 
 _EPILOGUE_ROWS, _EPILOGUE_ROW_STEP, _EPILOGUE_LANES = 4, 4, 8
+#: The extent of a map's two outer axes; see `Origin` in hooks.cuh.
+_ORIGIN_RADIX = as_index(2**30)
 
 
 @dataclass(frozen=True)
@@ -131,29 +133,27 @@ class Hooks:
     def _mapped(self, name: str, operand: Operand) -> None:
         strided, emitter, depth = operand.strided, self._emitter, self._problem.depth
         assert strided is not None
-        emitter.parameters.reads.append(Access(strided.load.tensor, strided.load.offset, TRUE))
+        load = strided.load
+        emitter.parameters.reads.append(Access(load.tensor, load.offset, load.mask))
         sharers = 1 if operand is self._problem.left else self._cluster
         lines = (self._rows(operand) if operand.is_k_major else depth) // sharers
-        # A third axis, in steps of 16 bytes, reaches any batch, slice or gathered matrix.
-        starts = strided.load.tensor.size // operand.lanes + 1 if strided.base is not ZERO else ONE
+        masked = operand.across.extent - strided.lines
+        start = (strided.base - masked * strided.pitch) // operand.lanes
+        reach = ONE if start is ZERO else _ORIGIN_RADIX
         self.tensor_maps.append(
             TensorMap(
                 f"{name}_map",
-                strided.load.tensor,
-                extents=(
-                    operand.along.extent,
-                    operand.across.extent,
-                    extremum("min", starts, as_index(2**31 - 1)),
-                ),
-                strides=(strided.pitch, as_index(operand.lanes)),
-                box=(depth, lines, 1),
+                load.tensor,
+                extents=(operand.along.extent, operand.across.extent, reach, reach),
+                strides=(strided.pitch, as_index(operand.lanes), _ORIGIN_RADIX * operand.lanes),
+                box=(depth, lines, 1, 1),
             )
         )
         opening = f"gemm::mapped<{self._layout(operand)}>({name}_map, [=](int batch) {{"
         with emitter.block(f"const auto {name} = {opening}", "});"):
-            start = substitute(strided.base, self._batch()) // operand.lanes
-            emitter.compute(start)
-            emitter.line(f"return int({emitter.text(start)});")
+            origin = list(map(Rewriter(self._batch()), (start, masked)))
+            emitter.compute(*origin)
+            emitter.line(f"return gemm::Origin({', '.join(map(emitter.text, origin))});")
 
     def _loaded(self, name: str, operand: Operand, route: Route, loaders: int) -> None:
         emitter, rows, depth = self._emitter, self._rows(operand), self._problem.depth

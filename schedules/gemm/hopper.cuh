@@ -87,29 +87,30 @@ template <class T, int Sharers> struct HopperSink : SwizzlingSink<kWarpgroup> {
   int rank;
 
   RF_INLINE HopperSink after(int rows) const { return {SwizzlingSink::after(rows), full, rank}; }
-  template <bool KMajor, int Rows> RF_INLINE void map(u64 map, int row, int step, int base) const {
+  template <bool KMajor, int Rows> RF_INLINE void map(u64 map, int row, int step, Origin at) const {
     if (thread != 0) return;
     constexpr int kLines = (KMajor ? Rows : kDepth) / Sharers;
     const int line = Sharers == 1 ? 0 : rank * kLines;
-    if constexpr (KMajor) box(map, line, step * kDepth, row + line, base);
+    if constexpr (KMajor) box(map, line, step * kDepth, row + line, at);
     else
       RF_EACH(i, Rows / kDepth)
-        box(map, i * kDepth + line, row + i * kDepth, step * kDepth + line, base);
+        box(map, i * kDepth + line, row + i * kDepth, step * kDepth + line, at);
   }
-  RF_INLINE void box(u64 map, int line, int x, int y, int z) const {
+  RF_INLINE void box(u64 map, int line, int x, int y, Origin at) const {
     const u32 to = shared_address(tile + line * kLineBytes);
     if constexpr (Sharers == 1)
       asm volatile(
-          "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5}], [%2];"
+          "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, %6}], [%2];"
           :
-          : "r"(to), "l"(map), "r"(full.address), "r"(x), "r"(y), "r"(z)
+          : "r"(to), "l"(map), "r"(full.address), "r"(x), "r"(at.line + y), "r"(at.low),
+            "r"(at.high)
           : "memory");
     else
       asm volatile(
-          "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1, {%3, %4, %5}], [%2], %6;"
+          "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1, {%3, %4, %5, %6}], [%2], %7;"
           :
-          : "r"(to), "l"(map), "r"(full.address), "r"(x), "r"(y), "r"(z),
-            "h"(u16((1 << Sharers) - 1))
+          : "r"(to), "l"(map), "r"(full.address), "r"(x), "r"(at.line + y), "r"(at.low),
+            "r"(at.high), "h"(u16((1 << Sharers) - 1))
           : "memory");
   }
 };
