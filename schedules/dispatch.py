@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .emit.launch import Launch, when
+from .emit.launch import Launch, overlapped, when
 from .emit.vectors import aligned_variant
 from .gemm import schedule_gemm
 from .ir.index import ZERO
@@ -16,6 +16,10 @@ from .scatter import schedule_scatter
 
 def schedule(kernel: Kernel, options: Options) -> list[Launch]:
     """The launches of `kernel`. Where sizes are symbolic, conditions pick among them."""
+    return overlapped(_variants(kernel, options), options.hardware)
+
+
+def _variants(kernel: Kernel, options: Options) -> list[Launch]:
     if all(tensor.size is ZERO for tensor in kernel.outputs):
         return []
     if kernel.domain == "scatter":

@@ -48,5 +48,9 @@ class Hardware:
         return self.arch == 90 and self.warp_size == 32
 
     @property
+    def overlaps_launches(self) -> bool:
+        return self.arch >= 90 and self.warp_size == 32
+
+    @property
     def has_mma(self) -> bool:
         return self.arch >= 80 and self.warp_size == 32

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from .emit.emitter import Emitter
-from .emit.launch import Launch, when
+from .emit.launch import Launch, overlapped, when
 from .emit.spelling import Parameters, c_type
 from .ir.index import ONE, Index, as_index, ceil_div, extremum
 from .ir.value import Tensor, less, op
@@ -60,4 +60,5 @@ def schedule_routing(
     alone = launch("counting and placing", outputs, "place", None, *sizes, *outputs)
     tally = launch("counting", [table], "tally", table)
     place = launch("placing", outputs, "place", table, *sizes, *outputs)
-    return [*when(is_few, [alone]), *when(op("logical_not", is_few), [tally, place])]
+    launches = [*when(is_few, [alone]), *when(op("logical_not", is_few), [tally, place])]
+    return overlapped(launches, hardware)

@@ -46,11 +46,11 @@ def compile_cuda(monkeypatch):
         give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
         give_up('neither NVRTC nor nvcc is installed: pip install -e ".[dev]"')
 
-    def to_cubin(source, arch, options=()):
+    def to_binary(source, arch, options=(), form="cubin"):
         with target_for(arch):
-            return nvcc.compile_cuda(source, "cubin", arch, [*includes, *options], None, compiler)
+            return nvcc.compile_cuda(source, form, arch, [*includes, *options], None, compiler)
 
-    return to_cubin
+    return to_binary
 
 
 def target_for(arch):
@@ -159,6 +159,17 @@ def test_benchmarked_kernels_do_not_spill(arch, dtype, compile_cuda):
     names = [name for name, case in workloads.CASES.items() if (case.arch or "sm_90a") == arch]
     source = cuda_source([workloads.get(name, dtype).module for name in names], arch)
     assert_holds_kernels(compile_cuda(source, arch, NO_LOCAL_MEMORY), len(names))
+
+
+@each_arch
+def test_only_a_kernel_that_does_not_start_early_takes_its_inputs_for_constants(arch, compile_cuda):
+    # ptxas may move a non-coherent load above the wait for the kernel that writes its data.
+    mods = [*integer_graphs("int32"), *float_graphs("float16")[2:]]
+    kernels = bytes(compile_cuda(cuda_source(mods, arch), arch, form="ptx")).split(b".entry")[1:]
+    assert len(kernels) >= len(mods)
+    for kernel in kernels:
+        assert (b"griddepcontrol.wait" in kernel) == (arch == "sm_90a")
+    assert any(b"ld.global.nc" in kernel for kernel in kernels) == (arch == "sm_80")
 
 
 def test_a_spill_would_be_noticed(compile_cuda):

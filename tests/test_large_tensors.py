@@ -6,7 +6,7 @@ import tvm
 from graphs import module
 from layers import op, scalar
 
-from relax_fuse import runner
+from relax_fuse import ops, runner
 
 pytestmark = pytest.mark.gpu
 ROWS, WIDTH = 2**19 + 8, 2**12
@@ -41,3 +41,24 @@ def test_every_kind_of_kernel_reaches_the_far_end(rows):
     assert torch.equal(turned[-1], x[:, -1].abs())
     assert torch.equal(sums[-1000:], tail.sum(1).int())
     assert torch.equal(products[-1000:].double(), tail.double() @ weights.double())
+
+
+def test_a_matrix_may_start_more_than_32_gib_into_its_tensor():
+    torch = pytest.importorskip("torch")
+    shape = (2**10 + 2, WIDTH, WIDTH)
+    if torch.cuda.mem_get_info()[0] < 36 << 30:
+        pytest.skip("needs 36 GiB of free memory on the GPU")
+    weights = torch.empty(shape, dtype=torch.float16, device="cuda")
+    x = torch.randint(-3, 4, (128, WIDTH), device="cuda").half()
+    weights[-1] = torch.randint(-3, 4, shape[1:], device="cuda")
+    expert_of = torch.full((128,), shape[0] - 1, dtype=torch.int32, device="cuda")
+    specs = ((128, WIDTH), "float16"), (shape, "float16"), ((128,), "int32")
+    mod = module(lambda *args: ops.grouped_matmul(*args, out_dtype="float32"), *specs)
+    program = runner.build(mod, device="cuda")
+    torch.cuda.synchronize()
+    y = program.vm["main"](*map(tvm.runtime.from_dlpack, (x, weights, expert_of)))
+    tvm.cuda().sync()
+    expected = x.double() @ weights[-1].double().T
+    del weights
+    torch.cuda.empty_cache()
+    assert torch.equal(torch.from_dlpack(y).double(), expected)

@@ -1,6 +1,7 @@
 """Real models match PyTorch: a few tiny ones anywhere, and on a GPU every variant at real width."""
 
 import itertools
+import warnings
 
 import numpy as np
 import pytest
@@ -73,19 +74,36 @@ def test_mixtral_as_exported_with_its_own_sort(device):
     assert_as_accurate_as_pytorch(actual, model, *batch, outliers=0.1)
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
-@pytest.mark.parametrize("name", ["llama", "gpt2"])
-def test_a_decoder_by_way_of_onnx(name, device, tmp_path):
+def by_way_of_onnx(model, folder):
     pytest.importorskip("onnx")
-    model, path = make_model(name, "float32", tiny=True, layers=1), tmp_path / "model.onnx"
     axes = {key: {0: "batch", 1: "length"} for key in ("ids", "mask")}
     options = {"input_names": list(axes), "dynamic_axes": axes, "dynamo": False}
-    torch.onnx.export(model, padded_batch(2, 12), path, **options)
-    mod, batch = from_onnx(path), padded_batch(3, 7)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)
+        warnings.simplefilter("ignore", torch.jit.TracerWarning)
+        torch.onnx.export(model, padded_batch(2, 12), folder / "model.onnx", **options)
+    return from_onnx(folder / "model.onnx")
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_a_decoder_by_way_of_onnx(name, device, tmp_path):
+    model = make_model(name, "float32", tiny=True, layers=1)
+    mod, batch = by_way_of_onnx(model, tmp_path), padded_batch(3, 7)
     assert "tvm" not in [kernel.kind for kernel in explain(mod).kernels]
     # It is the import that is under test, so the reference may stand in for the slow emulator.
     inputs = list(map(to_numpy, batch))
     actual = run(mod, inputs) if device == "cuda" else enclose(mod, inputs).value
+    np.testing.assert_allclose(actual, to_numpy(model(*batch)), atol=2e-5)
+
+
+@pytest.mark.gpu
+def test_minilm_at_real_width_by_way_of_onnx(tmp_path):
+    """With random weights, for a GPU host that cannot download the model."""
+    config = transformers.BertConfig(hidden_size=384, intermediate_size=1536, num_hidden_layers=6)
+    model = Function(lambda ids, mask: model.bert(ids, mask).last_hidden_state)
+    model.bert = transformers.BertModel(config).requires_grad_(False)
+    mod, batch = by_way_of_onnx(model.eval(), tmp_path), padded_batch(3, 77, vocabulary=30000)
+    actual = run(mod, list(map(to_numpy, batch)))
     np.testing.assert_allclose(actual, to_numpy(model(*batch)), atol=2e-5)
 
 

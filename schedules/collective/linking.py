@@ -78,7 +78,8 @@ class _Linker:
             lines=self._emitter.lines,
             headers=tuple(self._headers),
             tensor_maps=tuple(self._maps),
-            # Its first act is to read the epoch that the kernel ahead of it leaves.
+            # Its first act is to read the epoch that the kernel ahead of it leaves. And while it
+            # waits for a peer that shares this GPU, the next kernel must not take the free SMs.
             starts_early=False,
         )
 

@@ -14,6 +14,7 @@ import tvm
 from tvm import tirx
 from tvm.backend.cuda.op import cuda_func_call
 
+from ..hardware import Hardware
 from ..ir.index import ONE, ZERO, Atom, Extremum, Index, Quotient, Remainder, Symbol
 from ..ir.value import FALSE, TRUE, IsNegative, Op, Tensor, Value, less, op
 from .spelling import Parameters, c_type
@@ -53,13 +54,19 @@ class Launch:
     blocks_per_sm: int | None = None
     cluster: int = 1
     tensor_maps: tuple[TensorMap, ...] = ()
-    #: Whether it may start before the kernel ahead of it ends, because it waits for that itself.
+    #: Whether it may start before the kernel ahead of it ends, and lets the next do so.
     starts_early: bool = False
+    #: Whether `lines` have work to do before they wait for that kernel, and call `await_turn`.
+    has_prologue: bool = False
 
 
 def when(condition: Value, launches: Sequence[Launch]) -> list[Launch]:
     narrowed = (replace(x, condition=op("logical_and", condition, x.condition)) for x in launches)
     return [launch for launch in narrowed if launch.condition is not FALSE]
+
+
+def overlapped(launches: Sequence[Launch], hardware: Hardware) -> list[Launch]:
+    return [replace(launch, starts_early=hardware.overlaps_launches) for launch in launches]
 
 
 def launch_statement(launches: Sequence[Launch], names: Names) -> Any:
@@ -160,14 +167,29 @@ def _call(launch: Launch, maps: Sequence[Any], names: Names) -> Any:
         f"{c_type(tensor.dtype)}*>({name}_data);"
         for tensor, name in named.tensors.items()
     ]
-    definition = "\n".join([f"({', '.join(signature)}) {{", *pointers, *launch.lines, "}"])
+    body = [*pointers, *_turn(launch), *launch.lines]
+    definition = "\n".join([f"({', '.join(signature)}) {{", *body, "}"])
+    headers = (*_COMMON_HEADERS, *["cuda/overlap.cuh"] * launch.starts_early, *launch.headers)
     digest = hashlib.sha256(f"{launch.schedule}{launch.headers}{definition}".encode())
     name = f"kernel_{digest.hexdigest()[:12]}"
-    source = "".join(map(_header, (*_COMMON_HEADERS, *launch.headers)))
+    source = "".join(map(_header, headers))
     source += f"\nnamespace rf {{\n// {launch.schedule}\nRF_INLINE void {name}{definition}\n}}\n"
     arguments = [names[tensor].data for tensor in named.tensors]
     arguments += [*(to_tir(symbol, names) for symbol in named.symbols), *map(tirx.address_of, maps)]
     return tirx.Evaluate(cuda_func_call(f"rf::{name}", *arguments, source_code=source))
+
+
+def _turn(launch: Launch) -> list[str]:
+    """The lines by which a kernel that starts early waits for its inputs."""
+    if not launch.starts_early:
+        return ["  const auto await_turn = [] {};"] if launch.has_prologue else []
+    named = launch.parameters
+    inputs = [name for tensor, name in named.tensors.items() if tensor not in named.outputs]
+    wait = "await_kernel_ahead();"
+    return [
+        *(f"  may_still_change({name});" for name in inputs),
+        f"  const auto await_turn = [] {{ {wait} }};" if launch.has_prologue else f"  {wait}",
+    ]
 
 
 @functools.cache

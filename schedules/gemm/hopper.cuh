@@ -167,8 +167,8 @@ struct Hopper {
   RF_INLINE Barrier empty(u32 stage) const { return full(Stages + stage); }
   RF_INLINE static int rank() { return blockIdx.x % Cluster; }
 
-  template <class Tiles, class Multiply, class Scaling, class Epilogue>
-  RF_INLINE void run(Tiles all, A a, B b, Multiply multiply, Scaling scales,
+  template <class Await, class Tiles, class Multiply, class Scaling, class Epilogue>
+  RF_INLINE void run(Await await_turn, Tiles all, A a, B b, Multiply multiply, Scaling scales,
                      Epilogue epilogue) const {
     if (threadIdx.x == 32) a.prefetch(), b.prefetch();
     if (threadIdx.x == 0) {
@@ -180,10 +180,8 @@ struct Hopper {
       asm volatile("fence.mbarrier_init.release.cluster;" : : : "memory");
     }
     sync_cluster<Cluster>();
-    // Up to here the kernel may have run beside the one ahead of it; the next may do the same.
-    asm volatile("griddepcontrol.wait;" : : : "memory");
-    // A kernel that waits for peers leaves the SMs free, in case a peer shares this GPU.
-    if constexpr (!has_errand<A>) asm volatile("griddepcontrol.launch_dependents;");
+    // Up to here the kernel may have run beside the one ahead of it.
+    await_turn();
     const Tiles tiles = [&] {
       if constexpr (is_grouped<Tiles>)
         return all.compacted(reinterpret_cast<u16*>(shared + kBarriersAt + 16 * Stages));
@@ -359,13 +357,13 @@ struct Hopper {
   }
 };
 
-template <class T, class Sum, int Stages, int Cluster, bool TakeTurns, int Ahead, class Tiles,
-          class A, class B, class Multiply, class Scaling, class Epilogue>
-RF_INLINE void hopper(Tiles tiles, int steps, A a, B b, Multiply multiply, Scaling scales,
-                      Epilogue epilogue) {
+template <class T, class Sum, int Stages, int Cluster, bool TakeTurns, int Ahead, class Await,
+          class Tiles, class A, class B, class Multiply, class Scaling, class Epilogue>
+RF_INLINE void hopper(Await await_turn, Tiles tiles, int steps, A a, B b, Multiply multiply,
+                      Scaling scales, Epilogue epilogue) {
   extern __shared__ __align__(1024) u8 shared[];
-  Hopper<T, Sum, Stages, Cluster, TakeTurns, Ahead, A, B>{shared, steps}.run(tiles, a, b, multiply,
-                                                                             scales, epilogue);
+  Hopper<T, Sum, Stages, Cluster, TakeTurns, Ahead, A, B>{shared, steps}.run(
+      await_turn, tiles, a, b, multiply, scales, epilogue);
 }
 
 }  // namespace rf::gemm

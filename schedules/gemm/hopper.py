@@ -40,7 +40,8 @@ def schedule_hopper(problem: Problem, rows: float, options: Options) -> Launch:
         f"{c_type(problem.dtype)}, {c_type(problem.sum_dtype)}, {stages}, {tiling.cluster}, "
         f"{str(tiling.take_turns).lower()}, {tiling.ahead}"
     )
-    emitter.line(f"gemm::hopper<{config}>(tiles, steps, a, b, multiply, scales, epilogue);")
+    arguments = "await_turn, tiles, steps, a, b, multiply, scales, epilogue"
+    emitter.line(f"gemm::hopper<{config}>({arguments});")
     resident = hardware.sm_count // tiling.cluster * tiling.cluster
     instruction = "wgmma fp8" if problem.scales else "wgmma"
     return Launch(
@@ -53,7 +54,7 @@ def schedule_hopper(problem: Problem, rows: float, options: Options) -> Launch:
         shared_bytes=stages * stage_bytes + other_bytes,
         blocks_per_sm=1,
         cluster=tiling.cluster,
-        starts_early=True,
+        has_prologue=True,
         tensor_maps=tuple(hooks.tensor_maps),
     )
 

@@ -12,8 +12,6 @@ from ..options import Options
 from ..row import schedule_row
 from .problem import Problem
 
-_AWAIT_KERNEL_AHEAD = '  asm volatile("griddepcontrol.wait;" : : : "memory");'
-
 
 def may_be_one_row(problem: Problem) -> bool:
     """Whether this is a layer of fixed size that may be given a single token.
@@ -39,8 +37,4 @@ def schedule_one_row(problem: Problem, options: Options) -> Launch:
     roles = {batch: ZERO, m: ZERO, n: row, k: Axis.intern("column", k.extent)}
     kernel = replace(problem.kernel.rewritten(Rewriter(roles)), domain="row", axes=(row,))
     (launch,) = schedule_row(kernel, options)
-    launch = replace(launch, schedule=f"for one row, {launch.schedule}")
-    if not (problem.uses_tensor_cores and options.hardware.has_wgmma):
-        return launch
-    # All the launches of a function start early, or none does.
-    return replace(launch, lines=[_AWAIT_KERNEL_AHEAD, *launch.lines], starts_early=True)
+    return replace(launch, schedule=f"for one row, {launch.schedule}")

@@ -1,0 +1,14 @@
+// Lets a kernel start while the one ahead of it in the stream still runs, which hides its launch.
+
+namespace rf {
+
+// The compiler would otherwise take an input for a constant, and be free to load it before the wait.
+RF_INLINE void may_still_change(const void* input) { asm volatile("" : : "l"(input) : "memory"); }
+
+// Comes before any access to a tensor. After it, the next kernel may start in its turn.
+RF_INLINE void await_kernel_ahead() {
+  asm volatile("griddepcontrol.wait;" : : : "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+}
+
+}  // namespace rf
