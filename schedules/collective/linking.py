@@ -194,7 +194,7 @@ def _width(exchange: Exchange) -> int:
 def _rows_of_shard(problem: Problem, exchange: Exchange) -> Index | None:
     """How many rows each rank gives, if the GEMM reads the gathered tensor only as its rows."""
     kernel, left = problem.kernel, problem.left
-    if not isinstance(left.value, Load) or left.value.mask is not TRUE or kernel.live is not TRUE:
+    if not isinstance(left.value, Load) or kernel.live is not TRUE:
         return None
     is_only_read = [x for x in kernel.loads if x.tensor is exchange.result] == [left.value]
     is_in_order = left.value.offset is left.rows * left.k.extent + left.k

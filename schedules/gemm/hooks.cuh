@@ -70,14 +70,11 @@ template <class A> constexpr bool has_errand = false;
 // Where a matrix lies in its map. The map's two outer axes are the 30-bit digits of `start`, in
 // units of 16 bytes. That reaches any batch, slice or gathered matrix and, as addresses wrap at
 // 2^64, a negative start too.
-//
-// A matrix whose last lines are masked begins that many lines into a map that starts as much
-// earlier. They then fall past its edge, where the copy engine reads nothing and delivers zeros.
 struct Origin {
-  int line, low, high;
+  int low, high;
 
-  RF_INLINE Origin(i64 start = 0, i64 masked = 0)
-      : line(int(masked)), low(int(start & 0x3fffffff)), high(int(start >> 30 & 0x3fffffff)) {}
+  RF_INLINE Origin(i64 start = 0)
+      : low(int(start & 0x3fffffff)), high(int(start >> 30 & 0x3fffffff)) {}
 };
 
 template <bool KMajor, int Rows, class Locate> RF_INLINE auto mapped(u64 map, Locate origin_of) {

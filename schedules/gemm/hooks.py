@@ -137,8 +137,7 @@ class Hooks:
         emitter.parameters.reads.append(Access(load.tensor, load.offset, load.mask))
         sharers = 1 if operand is self._problem.left else self._cluster
         lines = (self._rows(operand) if operand.is_k_major else depth) // sharers
-        masked = operand.across.extent - strided.lines
-        start = (strided.base - masked * strided.pitch) // operand.lanes
+        start = strided.base // operand.lanes
         reach = ONE if start is ZERO else _ORIGIN_RADIX
         self.tensor_maps.append(
             TensorMap(
@@ -151,9 +150,9 @@ class Hooks:
         )
         opening = f"gemm::mapped<{self._layout(operand)}>({name}_map, [=](int batch) {{"
         with emitter.block(f"const auto {name} = {opening}", "});"):
-            origin = list(map(Rewriter(self._batch()), (start, masked)))
-            emitter.compute(*origin)
-            emitter.line(f"return gemm::Origin({', '.join(map(emitter.text, origin))});")
+            origin = substitute(start, self._batch())
+            emitter.compute(origin)
+            emitter.line(f"return gemm::Origin({emitter.text(origin)});")
 
     def _loaded(self, name: str, operand: Operand, route: Route, loaders: int) -> None:
         emitter, rows, depth = self._emitter, self._rows(operand), self._problem.depth

@@ -102,15 +102,14 @@ template <class T, int Sharers> struct HopperSink : SwizzlingSink<kWarpgroup> {
       asm volatile(
           "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, %6}], [%2];"
           :
-          : "r"(to), "l"(map), "r"(full.address), "r"(x), "r"(at.line + y), "r"(at.low),
-            "r"(at.high)
+          : "r"(to), "l"(map), "r"(full.address), "r"(x), "r"(y), "r"(at.low), "r"(at.high)
           : "memory");
     else
       asm volatile(
           "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1, {%3, %4, %5, %6}], [%2], %7;"
           :
-          : "r"(to), "l"(map), "r"(full.address), "r"(x), "r"(at.line + y), "r"(at.low),
-            "r"(at.high), "h"(u16((1 << Sharers) - 1))
+          : "r"(to), "l"(map), "r"(full.address), "r"(x), "r"(y), "r"(at.low), "r"(at.high),
+            "h"(u16((1 << Sharers) - 1))
           : "memory");
   }
 };

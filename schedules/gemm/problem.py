@@ -13,20 +13,7 @@ from ..ir.axes import is_contiguous, stride
 from ..ir.index import ONE, ZERO, Index, Var, ceil_div
 from ..ir.kernel import Kernel, has_role
 from ..ir.node import find, postorder, substitute
-from ..ir.value import (
-    FALSE,
-    TRUE,
-    Load,
-    Op,
-    Reduce,
-    Value,
-    before_widening,
-    cast,
-    const,
-    index_value,
-    lookup,
-    op,
-)
+from ..ir.value import TRUE, Load, Op, Reduce, Value, before_widening, cast, const
 from ..options import Options
 
 #: A line of an operand tile; hooks.cuh says how tiles are made of them.
@@ -43,15 +30,11 @@ class Route(Enum):
 
 @dataclass(frozen=True)
 class Strided:
-    """A plain matrix: `lines` lines `pitch` elements apart, from `base`, and zeros after them.
-
-    `base` and `lines` may vary by batch.
-    """
+    """A plain matrix: lines `pitch` elements apart, from a `base` that may vary by batch."""
 
     load: Load
     pitch: Index
     base: Index
-    lines: Index
 
 
 @dataclass(frozen=True)
@@ -77,25 +60,14 @@ class Operand:
     def strided(self) -> Strided | None:
         """The operand as the copy engine can load it, if it can."""
         load = self.value
-        if not isinstance(load, Load) or (lines := self._lines_under(load.mask)) is None:
+        if not isinstance(load, Load) or load.mask is not TRUE:
             return None
         pitch = stride(load.offset, self.across)
         if stride(load.offset, self.along) is not ONE or pitch is None or pitch is ZERO:
             return None
         base = load.offset - self.along - pitch * self.across
         is_aligned = pitch.factor % self.lanes == 0 and base.factor % self.lanes == 0
-        return Strided(load, pitch, base, lines) if is_aligned and pitch.lo >= 0 else None
-
-    def _lines_under(self, mask: Value) -> Index | None:
-        """How many lines `mask` lets through, if they are the first ones and whole."""
-        if mask is TRUE:
-            return self.across.extent
-        if not isinstance(mask, Op) or mask.name != "lt":
-            return None
-        line, count = mask.args
-        if line is not index_value(self.across) or count.free & {self.rows, self.k}:
-            return None
-        return lookup(op("max", count, const(0, count.dtype)), self.across.extent + 1, FALSE)
+        return Strided(load, pitch, base) if is_aligned and pitch.lo >= 0 else None
 
 
 @dataclass(frozen=True)
