@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -103,3 +104,12 @@ def test_only_a_wrong_program_exits_with_1(error, status, monkeypatch):
 
     monkeypatch.setattr(cli, "load_module", fail)
     assert main(["check", "graph.py"]) == status
+
+
+def test_a_reader_that_leaves_early_is_no_bug():
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "wb") as output:
+        command = [sys.executable, "-m", "relax_fuse", "bench", "--list"]
+        result = subprocess.run(command, stdout=output, stderr=subprocess.PIPE)
+    assert (result.returncode, result.stderr) == (141, b"")
