@@ -66,6 +66,9 @@ def choose(problem: Problem, routes: tuple[Route, ...], rows: float, hardware: H
         (tiling for tiling in _candidates(problem, routes) if tiling.m == 64 or rows > 64),
         key=lambda tiling: _time(tiling, problem, routes, rows, waves(tiling)),
     )
+    if problem.kernel.live is not TRUE and batch > 1:
+        # The live tiles of all batches are in one list, but batches have no weights to share.
+        return replace(best, band=min(best.band, max(math.ceil(rows / best.m), 1)))
     can_share = all(route is Route.MAPPED for route in routes[1:]) and hardware.sm_count > 1
     if can_share and best.take_turns and not problem.scales and problem.kernel.live is TRUE:
         shared = replace(best, cluster=2, band=max(best.band // 2, 1))
