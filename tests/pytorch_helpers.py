@@ -43,4 +43,5 @@ def assert_as_accurate_as_pytorch(actual, model, *args, outliers=0.0):
         return np.quantile(error / np.linalg.norm(exact, axis=-1), 1 - outliers)
 
     assert (actual.shape, actual.dtype) == (theirs.shape, theirs.dtype)
-    assert worst_row(actual) <= 2 * worst_row(theirs) < 0.1
+    ours, pytorch = worst_row(actual), worst_row(theirs)
+    assert ours <= 2 * pytorch < 0.1, f"our rows err by {ours:.3g}, and PyTorch's by {pytorch:.3g}"

@@ -1,9 +1,11 @@
 """Runs a function as several ranks, which talk over loopback and meet through a file."""
 
+import faulthandler
 import gc
 import importlib.util
 import multiprocessing
 import os
+import sys
 import tempfile
 import time
 import traceback
@@ -94,6 +96,7 @@ def _serve(rank, writer, size, store, options, function, arguments):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     # After a trap on a GPU, collecting an old tensor would abort the process before it answers.
     gc.disable()
+    faulthandler.dump_traceback_later(_PATIENCE - 5, file=sys.__stderr__)  # Shows where it hangs.
     try:
         torch.distributed.init_process_group("gloo", f"file://{store}", world_size=size, rank=rank)
         writer.send((True, function(distributed.init(**options), *arguments)))
