@@ -12,6 +12,7 @@ constexpr int kMostRanks = 8, kRing = 3, kParts = 8;
 constexpr u32 kEpochs = kRing << 18;
 // A signal is an epoch above a label, which says what kind of exchange it is and of how many bytes.
 constexpr int kLabelBits = 44;
+constexpr u64 kGraceNs = 1000000000;
 
 // One rank's view. distributed/link.py fills it in.
 struct Link {
@@ -95,9 +96,13 @@ template <int Ranks> struct Exchange {
   }
 
   RF_INLINE void fail(int from, u64 seen) const {
-    // Only one thread writes the record, and its trap ends the others.
-    if (atomicAdd(&link->has_failed, 1u))
-      for (;;) nap();
+    // Only one thread writes the record. The others give it time, but do not count on its trap to
+    // end them: on a GPU that two failing ranks share, a kernel that loops for ever can outlive it.
+    if (atomicAdd(&link->has_failed, 1u)) {
+      const u64 deadline = now() + kGraceNs;
+      while (now() < deadline) nap();
+      __trap();
+    }
     volatile u64* record = reinterpret_cast<u64*>(link->failure);
     record[1] = from, record[2] = seen, record[0] = label;
     // Peers learn of a difference from this signal. Each differs from someone, so none goes on.
