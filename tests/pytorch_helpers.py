@@ -44,4 +44,4 @@ def assert_as_accurate_as_pytorch(actual, model, *args, outliers=0.0):
 
     assert (actual.shape, actual.dtype) == (theirs.shape, theirs.dtype)
     ours, pytorch = worst_row(actual), worst_row(theirs)
-    assert ours <= 2 * pytorch and ours < 0.1, f"we err by {ours:.3g}, PyTorch by {pytorch:.3g}"
+    assert ours <= 2 * pytorch < 0.1, f"we err by {ours:.3g}, PyTorch by {pytorch:.3g}"
