@@ -133,8 +133,7 @@ class Hooks:
     def _mapped(self, name: str, operand: Operand) -> None:
         strided, emitter, depth = operand.strided, self._emitter, self._problem.depth
         assert strided is not None
-        load = strided.load
-        emitter.parameters.reads.append(Access(load.tensor, load.offset, load.mask))
+        emitter.parameters.reads.append(Access(strided.load.tensor, strided.load.offset, TRUE))
         sharers = 1 if operand is self._problem.left else self._cluster
         lines = (self._rows(operand) if operand.is_k_major else depth) // sharers
         start = strided.base // operand.lanes
@@ -142,7 +141,7 @@ class Hooks:
         self.tensor_maps.append(
             TensorMap(
                 f"{name}_map",
-                load.tensor,
+                strided.load.tensor,
                 extents=(operand.along.extent, operand.across.extent, reach, reach),
                 strides=(strided.pitch, as_index(operand.lanes), _ORIGIN_RADIX * operand.lanes),
                 box=(depth, lines, 1, 1),
