@@ -5,6 +5,7 @@ Without a GPU `tvm.compile` stops at the source text, and the emulator uses the 
 
 import importlib.util
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -159,6 +160,14 @@ def test_benchmarked_kernels_do_not_spill(arch, dtype, compile_cuda):
     names = [name for name, case in workloads.CASES.items() if (case.arch or "sm_90a") == arch]
     source = cuda_source([workloads.get(name, dtype).module for name in names], arch)
     assert_holds_kernels(compile_cuda(source, arch, NO_LOCAL_MEMORY), len(names))
+
+
+@pytest.mark.parametrize(("name", "rows"), [("masked_m256", [256]), ("moe_mixtral", [2048, 2048])])
+def test_a_band_of_tiles_spans_batches_only_if_they_share_weights(name, rows, monkeypatch):
+    monkeypatch.setenv("TVM_COMPILE_FORCE_FALLBACK", "1")
+    source = cuda_source([workloads.get(name, "bfloat16").module], "sm_90a")
+    tilings = re.findall(r"gemm::DenseTiles<(\d+), \d+, (\d+)>", source)
+    assert [int(tile) * int(band) for tile, band in tilings] == rows
 
 
 @each_arch

@@ -66,15 +66,25 @@ def choose(problem: Problem, routes: tuple[Route, ...], rows: float, hardware: H
         (tiling for tiling in _candidates(problem, routes) if tiling.m == 64 or rows > 64),
         key=lambda tiling: _time(tiling, problem, routes, rows, waves(tiling)),
     )
-    if problem.kernel.live is not TRUE and batch > 1:
-        # The live tiles of all batches are in one list, but batches have no weights to share.
-        return replace(best, band=min(best.band, max(math.ceil(rows / best.m), 1)))
+    if problem.kernel.live is not TRUE:
+        # The live tiles of all batches are in one list, so a band may span batches.
+        if batch > 1 and _has_weights_per_batch(problem):
+            return replace(best, band=min(best.band, max(math.ceil(rows / best.m), 1)))
+        return best
     can_share = all(route is Route.MAPPED for route in routes[1:]) and hardware.sm_count > 1
-    if can_share and best.take_turns and not problem.scales and problem.kernel.live is TRUE:
+    if can_share and best.take_turns and not problem.scales:
         shared = replace(best, cluster=2, band=max(best.band // 2, 1))
         if waves(shared) == waves(best) >= _WAVES_FOR_CLUSTERS:
             return shared
     return best
+
+
+def _has_weights_per_batch(problem: Problem) -> bool:
+    """Not so where a batch looks its weights up: its neighbours then mostly find the same."""
+    batch = problem.kernel.axes[0]
+    loads = find(Load, [right.value for right in problem.rights])
+    lookups = find(Load, [load.offset for load in loads])
+    return any(batch in load.free for load in loads) and not any(batch in x.free for x in lookups)
 
 
 def _candidates(problem: Problem, routes: tuple[Route, ...]) -> Iterator[Tiling]:
