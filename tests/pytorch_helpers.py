@@ -28,20 +28,22 @@ def to_numpy(tensor):
     return tensor.contiguous().numpy()
 
 
-def assert_as_accurate_as_pytorch(actual, model, *args, outliers=0.0):
-    """Hold both to the model in float32: each row of ours may err twice as much as their worst.
-
-    `outliers` is the share of rows, theirs and ours, to leave out: a rounding can reroute a token.
-    """
+def assert_as_accurate_as_pytorch(actual, model, *args):
+    """Hold both to the model in float32."""
     with torch.no_grad():
         theirs = to_numpy(model(*args))
         wide = [arg.float() if arg.is_floating_point() else arg for arg in args]
         exact = to_numpy(copy.deepcopy(model).float()(*wide))
+    assert_errs_like_pytorch(actual, exact, theirs, exact)
 
-    def worst_row(values):
+
+def assert_errs_like_pytorch(actual, exact_for_us, theirs, exact_for_them):
+    """Each row of ours may err twice as much as their worst."""
+
+    def worst_row(values, exact):
         error = np.linalg.norm(values.astype("float32") - exact, axis=-1)
-        return np.quantile(error / np.linalg.norm(exact, axis=-1), 1 - outliers)
+        return np.max(error / np.linalg.norm(exact, axis=-1))
 
     assert (actual.shape, actual.dtype) == (theirs.shape, theirs.dtype)
-    ours, pytorch = worst_row(actual), worst_row(theirs)
+    ours, pytorch = worst_row(actual, exact_for_us), worst_row(theirs, exact_for_them)
     assert ours <= 2 * pytorch < 0.1, f"we err by {ours:.3g}, PyTorch by {pytorch:.3g}"

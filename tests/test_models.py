@@ -6,6 +6,7 @@ import warnings
 import numpy as np
 import pytest
 from pytorch_helpers import Function, assert_as_accurate_as_pytorch, to_numpy, torch
+from routes import Routes, WithRoutes, assert_as_accurate_along_routes
 
 from relax_fuse.bench.models import MODELS, make_model
 from relax_fuse.checker.reference import enclose
@@ -43,10 +44,12 @@ def assert_matches(model, name, batches, device):
     """One program runs all of `batches`."""
     dynamic = dict.fromkeys(range(2), torch.export.Dim.DYNAMIC)
     shapes = [dynamic] * len(batches[0]) if len(batches) > 1 else None
-    program = build(from_torch(model, batches[0], shapes), device=device)
+    exported, judge = model, assert_as_accurate_as_pytorch
+    if name == "mixtral":
+        exported, judge = WithRoutes(model), assert_as_accurate_along_routes
+    program = build(from_torch(exported, batches[0], shapes), device=device)
     for batch in batches:
-        actual = program(*map(to_numpy, batch))
-        assert_as_accurate_as_pytorch(actual, model, *batch, outliers=0.1 * (name == "mixtral"))
+        judge(program(*map(to_numpy, batch)), model, *batch)
 
 
 @pytest.mark.parametrize(("name", "dtype", "attention", "shapes"), VARIANTS)
@@ -69,9 +72,20 @@ def test_mixtral_is_routed_once_with_no_sort_and_keeps_its_setting():
 def test_mixtral_as_exported_with_its_own_sort(device):
     settings = {"tiny": True, "layers": 1, "experts_implementation": "grouped_mm"}
     model, batch = make_model("mixtral", "float16", **settings), padded_batch(2, 12)
-    mod = from_torch(torch.export.export(model, batch))
+    mod = from_torch(torch.export.export(WithRoutes(model), batch))
     actual = run(mod, list(map(to_numpy, batch)), device=device)
-    assert_as_accurate_as_pytorch(actual, model, *batch, outliers=0.1)
+    assert_as_accurate_along_routes(actual, model, *batch)
+
+
+def test_a_wrong_route_is_not_excused():
+    model, batch = make_model("mixtral", "float16", tiny=True, layers=1), padded_batch(2, 12)
+    output, choices = WithRoutes(model)(*batch)
+    assert_as_accurate_along_routes([to_numpy(output), to_numpy(choices)], model, *batch)
+    choices[5] = (choices[5] + 1) % 4
+    with Routes([choices]):
+        results = [to_numpy(model(*batch)), to_numpy(choices)]
+    with pytest.raises(AssertionError, match="an expert was chosen"):
+        assert_as_accurate_along_routes(results, model, *batch)
 
 
 def by_way_of_onnx(model, folder):

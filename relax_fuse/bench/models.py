@@ -37,7 +37,13 @@ MODELS = {
         16,
         512,
     ),
-    "mixtral": Model(_DECODER_8B, {**_TINY_DECODER, "num_local_experts": 4}, 1, 2048),
+    # At the default range the routers amplify bfloat16's roundings to 5% of a row, in PyTorch too.
+    "mixtral": Model(
+        {**_DECODER_8B, "initializer_range": 0.01},
+        {**_TINY_DECODER, "num_local_experts": 4},
+        1,
+        2048,
+    ),
 }
 
 
