@@ -110,6 +110,20 @@ def test_a_rank_that_gives_up_still_tells_its_size(device):
         assert "of 2880 bytes" in error and "of 2928 bytes" in error
 
 
+def fail_as_if_sharing_a_gpu(world):
+    world._memory.sharers = lambda rank: [1 - rank]
+    case = norm(2)
+    program = build(world, case.module())
+    program(*case.inputs(world.rank, m=1))
+    message(CollectiveError, program, *case.inputs(world.rank, m=3 + world.rank))
+    return time.monotonic()
+
+
+def test_ranks_that_share_a_gpu_do_not_trap_at_once(device):
+    first, second = on_ranks(2, device, fail_as_if_sharing_a_gpu)
+    assert abs(first - second) > 1
+
+
 def without_a_wait(world, make, arguments, wait):
     guard, call = wait
     rewrite_headers(f"{guard}{call};", f"{guard};")

@@ -21,6 +21,8 @@ _TICKETS, _ARRIVED = 65, 68
 #: A rank's symmetric buffer is its signals, and then its ring.
 SIGNAL_BYTES = 1024
 FAILURE_WORDS = 3
+#: Between the traps of ranks that share a GPU. The driver takes about half a second over one.
+_TRAP_SPACING_NS = 2 * 10**9
 
 
 # Registered, it keeps its class on its way out of the VM.
@@ -45,13 +47,18 @@ def link_words(
     timeout: float,
     failure: int,
     bells: Sequence[int] | None = None,
+    sharers: Sequence[int] = (),
 ) -> np.ndarray:
-    """`buffers` has every rank's as this one maps it, and `failure` is the record's address."""
+    """`buffers` has every rank's as this one maps it, and `failure` is the record's address.
+
+    `sharers` are the other ranks whose processes use this one's GPU.
+    """
     unused = [0] * (MOST_RANKS - len(buffers))
     rings = [buffer + SIGNAL_BYTES for buffer in buffers]
     bells = bells or [bell(buffer, rank) for buffer in buffers]
     own = [buffers[rank], rank, slot_bytes, int(timeout * 1e9), failure, _FIRST_EPOCH]
-    words = [*rings, *unused, *bells, *unused, *own]
+    turns = [len(sharers) + 1 if sharers else 0, sum(other < rank for other in sharers)]
+    words = [*rings, *unused, *bells, *unused, *own, *(n * _TRAP_SPACING_NS for n in turns)]
     return np.array(words + [0] * (LINK_WORDS - len(words)), "int64")
 
 

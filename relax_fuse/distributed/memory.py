@@ -31,6 +31,11 @@ class CudaMemory:
         self._places = share((socket.gethostname(), index, card))
         self.is_shared = len({card for *_, card in self._places}) < len(self._places)
 
+    def sharers(self, rank: int) -> list[int]:
+        """The other ranks on the GPU of `rank`."""
+        cards = [card for *_, card in self._places]
+        return [peer for peer, card in enumerate(cards) if card == cards[rank] and peer != rank]
+
     def obstacle(self) -> str | None:
         if len({host for host, *_ in self._places}) > 1:
             return "the ranks are on different machines"
@@ -84,6 +89,10 @@ class HostMemory:
         self._hosts = share(socket.gethostname())
         self._held: list[Any] = []
         self._links: list[tvm.runtime.Tensor] = []
+
+    def sharers(self, rank: int) -> list[int]:
+        """Each rank emulates a GPU of its own."""
+        return []
 
     def obstacle(self) -> str | None:
         with tempfile.NamedTemporaryFile(prefix="relax-fuse-") as file:

@@ -116,8 +116,10 @@ class World:
                 buffers = self._memory.symmetric(size)
             # Nobody may signal into a buffer that its owner has yet to clear.
             self._agree(manifest.module, manifest.op, 0)
-            failure = self._memory.failure.data_ptr()
-            words = link_words(self.rank, buffers, manifest.slot_bytes, self.timeout, failure)
+            failure, sharers = self._memory.failure.data_ptr(), self._memory.sharers(self.rank)
+            words = link_words(
+                self.rank, buffers, manifest.slot_bytes, self.timeout, failure, sharers=sharers
+            )
             self._links[manifest.module] = self._memory.link(words, buffers, size)
         return self._links[manifest.module]
 

@@ -12,7 +12,6 @@ constexpr int kMostRanks = 8, kRing = 3, kParts = 8;
 constexpr u32 kEpochs = kRing << 18;
 // A signal is an epoch above a label, which says what kind of exchange it is and of how many bytes.
 constexpr int kLabelBits = 44;
-constexpr u64 kGraceNs = 1000000000;
 
 // One rank's view. distributed/link.py fills it in.
 struct Link {
@@ -22,7 +21,8 @@ struct Link {
   u64 rank, slot_bytes, patience_ns;
   u64 failure;  // Three words of the host's memory, which outlive a trap.
   u64 epoch;
-  u64 padding[10];
+  u64 trap_period_ns, trap_phase_ns;  // A period of zero where the rank has its GPU to itself.
+  u64 padding[8];
   // The rest is zero between kernels.
   u32 blocks_done, tickets, pushed, has_failed;
   u32 arrived[kMostRanks * kParts];
@@ -96,19 +96,24 @@ template <int Ranks> struct Exchange {
   }
 
   RF_INLINE void fail(int from, u64 seen) const {
-    // Only one thread writes the record. The others give it time, but do not count on its trap to
-    // end them: on a GPU that two failing ranks share, a kernel that loops for ever can outlive it.
-    if (atomicAdd(&link->has_failed, 1u)) {
-      const u64 deadline = now() + kGraceNs;
-      while (now() < deadline) nap();
-      __trap();
-    }
+    // Only one thread writes the record, and its trap ends the others.
+    if (atomicAdd(&link->has_failed, 1u))
+      for (;;) nap();
     volatile u64* record = reinterpret_cast<u64*>(link->failure);
     record[1] = from, record[2] = seen, record[0] = label;
     // Peers learn of a difference from this signal. Each differs from someone, so none goes on.
     if (seen) signal();
     fence_system();
+    await_turn_to_trap();
     __trap();
+  }
+
+  // When two processes trap on one GPU at once, the driver tells only one, and the other hangs.
+  RF_INLINE void await_turn_to_trap() const {
+    const u64 period = link->trap_period_ns, start = now();
+    if (!period) return;
+    const u64 turn = start + period - (start - link->trap_phase_ns) % period;
+    while (now() < turn) nap();
   }
 };
 
