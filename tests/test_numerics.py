@@ -103,6 +103,23 @@ def test_half_precision_reductions_neither_overflow_nor_start_from_a_finite_numb
     np.testing.assert_array_equal([mean, most], [[100, -np.inf]] * 2)
 
 
+def test_norms_in_float64(device):
+    def norms(x, gain, shift):
+        return (
+            nn.layer_norm(x, gain, shift, 1),
+            nn.group_norm(x, gain, shift, 2, 1, [2]),
+            nn.instance_norm(x, gain, shift, 1, [2]),
+        )
+
+    x, gain, shift = map(np.random.default_rng(0).standard_normal, [(3, 6, 5), 6, 6])
+    results = relax_fuse.run(module(norms, x, gain, shift), [x, gain, shift], device=device)
+    views = [(x, 1), (x.reshape(3, 2, -1), 2), (x, 2)]
+    for actual, (rows, axis) in zip(results, views, strict=True):
+        centred = rows - rows.mean(axis, keepdims=True)
+        normed = (centred / np.sqrt(rows.var(axis, keepdims=True) + 1e-5)).reshape(x.shape)
+        np.testing.assert_allclose(actual, normed * gain[:, None] + shift[:, None], 0, 1e-12)
+
+
 def test_layer_norm_and_power_in_bfloat16(device):
     x, gain = uniform(4, 32, dtype="bfloat16"), uniform(32, dtype="bfloat16")
     normed, power = run(

@@ -40,6 +40,7 @@ from ..schedules.ir.value import (
     reduce,
 )
 from ..schedules.lift import Symbols
+from . import norms
 
 Indices = tuple[Index, ...]
 
@@ -166,36 +167,6 @@ def _slice_scatter(call: Definition) -> None:
     call.returns(body)
 
 
-def _rms_norm(call: Definition) -> None:
-    """TVM's fails when it is over every axis."""
-    x, weight = call.args
-    axes = [int(axis) % len(x.shape) for axis in call.attrs.axes]
-    dtype = dtypes.widened(x.dtype)
-    summed = [x.shape[axis] for axis in sorted(axes)]
-
-    def rest(indices: Indices) -> Indices:
-        return tuple(index for axis, index in enumerate(indices) if axis not in axes)
-
-    def sum_of_squares(at: Indices) -> Value:
-        k = Var("k", product(summed))
-        along, across = iter(unravel(k, summed)), iter(at)
-        indices = [next(along if axis in axes else across) for axis in range(len(x.shape))]
-        element = cast(load(x, indices), dtype)
-        return reduce("add", k, op("mul", element, element))
-
-    def inverse_root(at: Indices) -> Value:
-        mean = op("div", load(squares, at), cast(index_value(product(summed)), dtype))
-        return op("rsqrt", op("add", mean, const(float(call.attrs.epsilon), dtype)))
-
-    def body(at: Indices) -> Value:
-        scaled = op("mul", load(scale, rest(at)), cast(load(x, at), dtype))
-        return op("mul", scaled, cast(load(weight, [at[axis] for axis in axes]), dtype))
-
-    squares = call.temporary(rest(x.shape), dtype, sum_of_squares)
-    scale = call.temporary(rest(x.shape), dtype, inverse_root)
-    call.returns(body)
-
-
 def _arange(call: Definition) -> None:
     start, _, step = map(call.scalar, call.args)
     dtype = "float64" if "float64" in (start.dtype, step.dtype) else "int64"
@@ -287,6 +258,11 @@ def _unsigned_negative(call: Definition) -> None:
 # TVM spells these with a -1, which an unsigned type cannot hold.
 _UNSIGNED_DEFINITIONS = {"sign": _unsigned_sign, "negative": _unsigned_negative}
 
+_FLOAT64_DEFINITIONS = {
+    "nn.layer_norm": norms.layer_norm,
+    "nn.group_norm": norms.group_norm,
+    "nn.instance_norm": norms.instance_norm,
+}
 
 _DEFINITIONS = {
     "reshape": _reshape,
@@ -298,7 +274,7 @@ _DEFINITIONS = {
     "concat": _concat,
     "take": _take,
     "slice_scatter": _slice_scatter,
-    "nn.rms_norm": _rms_norm,
+    "nn.rms_norm": norms.rms_norm,
     "arange": _arange,
     "argmax": _arg_extreme("max"),
     "argmin": _arg_extreme("min"),
@@ -313,4 +289,6 @@ def own_definition(name: str, result: Tensor) -> Callable[[Definition], None] | 
         return _integer_power
     if name in _UNSIGNED_DEFINITIONS and result.dtype.startswith("uint"):
         return _UNSIGNED_DEFINITIONS[name]
+    if name in _FLOAT64_DEFINITIONS and result.dtype == "float64":
+        return _FLOAT64_DEFINITIONS[name]
     return _DEFINITIONS.get(name)
