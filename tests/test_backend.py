@@ -5,6 +5,7 @@ import importlib.metadata
 import pytest
 from pytorch_helpers import torch
 
+from relax_fuse.bench.models import make_model
 from relax_fuse.frontend import backend
 from relax_fuse.runner import resolve_device
 
@@ -99,6 +100,51 @@ def test_an_integer_argument_may_change():
     fast, x = compiled(lambda x, n: x + n), torch.randn(4)
     for n in (2, 3, -4):
         torch.testing.assert_close(fast(x, n), x + n)
+
+
+def test_a_float_argument_may_change_without_compiling_again(builds):
+    def function(x, temperature):
+        return (x / temperature * x.shape[0] ** -0.5 + 1 / temperature).softmax(-1)
+
+    fast = compiled(function, dynamic=True)
+    for rows, temperature in ((3, 0.7), (6, 0.9)):
+        x = torch.randn(rows, 5)
+        torch.testing.assert_close(fast(x, temperature), function(x, temperature))
+    assert len(builds) == 1
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_a_model_whose_settings_are_dynamic_floats(name):
+    pytest.importorskip("transformers")
+    model, ids = make_model(name, "float32", tiny=True, layers=1), torch.randint(96, (2, 7))
+    actual = torch.compile(model, backend=backend.compile_graph, dynamic=True)(ids)
+    torch.testing.assert_close(actual, model(ids), rtol=1e-4, atol=2e-5)
+
+
+class TestFastPath:
+    @pytest.fixture(autouse=True)
+    def afresh(self):
+        """PyTorch would not take it inside `with torch.device(...)`."""
+        torch.manual_seed(0)
+        torch.compiler.reset()
+        with torch.no_grad():
+            yield
+
+    @pytest.mark.parametrize(
+        ("activation", "norm_first", "mask"),
+        [("relu", False, None), ("gelu", True, "src_key_padding_mask"), ("relu", True, "src_mask")],
+    )
+    def test_of_an_encoder_layer(self, activation, norm_first, mask):
+        settings = {"activation": activation, "norm_first": norm_first, "batch_first": True}
+        layer = torch.nn.TransformerEncoderLayer(16, 2, 24, **settings).eval()
+        for parameter in layer.parameters():
+            parameter.normal_(std=0.3)
+        lengths = torch.arange(1, 6) if mask == "src_mask" else torch.tensor([5, 3])
+        masks = {mask: torch.arange(5) >= lengths[:, None]} if mask else {}
+        x = torch.randn(2, 5, 16)
+        expected = layer(x, **masks)
+        actual = compiled(layer.to(WHERE))(x.to(WHERE), **{k: masks[k].to(WHERE) for k in masks})
+        torch.testing.assert_close(actual.cpu(), expected, rtol=1e-4, atol=1e-5)
 
 
 def test_training_is_refused():

@@ -67,6 +67,35 @@ def test_elementwise_ops_promote_as_in_pytorch(device):
     assert_same_results(ops, args, device, tolerance=1e-6)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
+def test_floats_divide_exactly_as_in_pytorch(dtype, device):
+    def ops(x, y):
+        return {
+            "remainder": x % y,
+            "floor division": x // y if dtype != torch.float16 else x // 0.1,
+            "of a number": x % 0.1,
+            "a number's": 7 % y,
+            "fmod": torch.fmod(x, 0.1),
+        }
+
+    x = torch.tensor([1e8, -2e8, 6e4, 100, 1, -2, 0, 6, np.inf], dtype=dtype)[:, None]
+    y = torch.tensor([3, -3, 0.1, 2 * np.pi, 0, np.inf, -np.inf], dtype=dtype)
+    assert_same_results(ops, (x, y), device, tolerance=0)
+
+
+def test_shifts_unpack_nibbles(device):
+    def ops(packed, by):
+        return {
+            "high": packed >> 4,
+            "low, with its sign": (packed.to(torch.int8) << 4) >> 4,
+            "by a tensor": packed >> by,
+            "of a number": torch.bitwise_left_shift(1, by),
+        }
+
+    args = torch.randint(256, (3, 8), dtype=torch.uint8), torch.arange(8)
+    assert_same_results(ops, args, device, tolerance=0)
+
+
 def test_reductions_that_tvm_lacks(device):
     def ops(x, counts):
         return {
@@ -97,6 +126,8 @@ def test_indexing_and_scatters(device):
             "masked put": x.index_put((x[..., 0] > 0,), torch.tensor(7.0)),
             "scatter_add": x[0].scatter_add(0, columns[None], x[1]),
             "split": x.split([1, 3], 1)[1],
+            "a scalar index": x.index_select(1, columns[0]),
+            "windows": x.unfold(1, 3, 1),
         }
 
     args = torch.randn(3, 4, 5), torch.tensor([2, -3]), torch.tensor([3, 1])
@@ -119,6 +150,25 @@ def test_symbolic_slices_and_sizes(device):
     shapes = ({0: dynamic, 1: dynamic}, None)
     later = [(torch.randn(2, 16), table)]
     assert_same_results(ops, (torch.randn(3, 5), table), device, shapes, later)
+
+
+def test_numbers_that_follow_from_a_size(device):
+    def ops(x):
+        length = x.shape[1]
+        return {
+            "a root": x / length**0.5,
+            "a fraction": x.half() * (1 - 1 / length),
+            "a bound": torch.arange(length) < length / 2,
+            "padding": F.pad(x, (0, -length % 4)),
+            "padding that may cut": F.pad(x, (8 - length, 1, 2, 0), value=0.5),
+            "std": x.std(1),
+            "var": x.half().var((0, 1), correction=2, keepdim=True),
+            "mean": torch.var_mean(x, -1)[1],
+            "windows": x.unfold(1, 2, 2),
+        }
+
+    shapes, later = ({1: torch.export.Dim.DYNAMIC},), [(torch.randn(3, 15),)]
+    assert_same_results(ops, (torch.randn(3, 9),), device, shapes, later)
 
 
 def test_a_size_outside_its_range_is_refused_before_any_kernel(device):

@@ -11,7 +11,17 @@ import numpy as np
 import torch
 from tvm import relax
 
-from .op import CONVERTERS, FOR_TRAINING, Converter, Op, Unsupported, converts, dtype_name, widened
+from .op import (
+    CONVERTERS,
+    FOR_TRAINING,
+    Converter,
+    Op,
+    Unsupported,
+    converts,
+    dtype_name,
+    dtype_of,
+    widened,
+)
 
 R = relax.op
 
@@ -27,6 +37,7 @@ _COMPARISONS = {
     "gt": R.greater,
     "ge": R.greater_equal,
 }
+_NUMBERS = {torch.SymInt: 1, torch.SymFloat: 1.0}
 
 
 def _operands(op: Op, *values: Any) -> list[relax.Expr]:
@@ -52,7 +63,7 @@ def _plain(function: Callable[..., relax.Expr], on_booleans: Any = None) -> Conv
 
 def _compare(function: Callable[..., relax.Expr], op: Op, *values: Any) -> relax.Expr:
     examples = [arg.meta["val"] if isinstance(arg, torch.fx.Node) else arg for arg in op.node.args]
-    common = torch.result_type(*(1 if isinstance(x, torch.SymInt) else x for x in examples))
+    common = torch.result_type(*(_NUMBERS.get(type(x), x) for x in examples))
     dtype = "uint8" if common == torch.bool else dtype_name(common)
     return function(*(op.cast(value, dtype) for value in values))
 
@@ -74,11 +85,45 @@ def _subtract(op: Op, x: Any, y: Any, alpha: float = 1) -> relax.Expr:
     return _with_alpha(op, R.subtract, x, y, alpha)
 
 
-@converts("div.Tensor", "div.Scalar", "div.Tensor_mode", "div.Scalar_mode")
+def _floored_remainder(op: Op, x: Any, y: Any) -> tuple[relax.Expr, relax.Expr]:
+    """The exact remainder of floats, and whether flooring adds `y` to it.
+
+    Relax's `floor_mod` rounds the quotient first, so that 1e8 % 3 is 0.
+    """
+    rest, zero = op.emit(R.mod(x, y)), op.cast(0, dtype_of(x))
+    signs_differ = R.logical_xor(R.less(rest, zero), R.less(y, zero))
+    return rest, op.emit(R.logical_and(R.not_equal(rest, zero), signs_differ))
+
+
+@converts("fmod.Tensor", "fmod.Scalar")
+def _fmod(op: Op, x: Any, y: Any) -> relax.Expr:
+    """Here, and in `remainder`, PyTorch does round a number to a half."""
+    return R.mod(op.cast(x, op.dtype), op.cast(y, op.dtype))
+
+
+@converts("remainder.Tensor", "remainder.Scalar", "remainder.Scalar_Tensor")
+def _remainder(op: Op, x: Any, y: Any) -> relax.Expr:
+    x, y = op.cast(x, op.dtype), op.cast(y, op.dtype)
+    if not op.example.is_floating_point():
+        return R.floor_mod(x, y)
+    rest, wraps = _floored_remainder(op, x, y)
+    return R.where(wraps, R.add(rest, y), rest)
+
+
+def _floored_quotient(op: Op, x: Any, y: Any) -> relax.Expr:
+    x, y, zero = (op.cast(value, widened(op.dtype)) for value in (x, y, 0))
+    rest, wraps = _floored_remainder(op, x, y)
+    # This quotient is whole but for its rounding.
+    whole = R.subtract(R.round(R.divide(R.subtract(x, rest), y)), op.cast(wraps, dtype_of(x)))
+    return R.where(R.equal(y, zero), R.divide(x, y), whole)
+
+
+@converts("div.Tensor", "div.Scalar", "div.Tensor_mode", "div.Scalar_mode", "true_divide.Tensor")
 def _divide(op: Op, x: Any, y: Any, rounding_mode: str | None = None) -> relax.Expr:
     x, y = _operands(op, x, y)
     if rounding_mode == "floor":
-        return R.floor_divide(x, y)
+        is_float = op.example.is_floating_point()
+        return _floored_quotient(op, x, y) if is_float else R.floor_divide(x, y)
     if rounding_mode == "trunc" and op.example.is_floating_point():
         return R.trunc(R.divide(x, y))
     return R.divide(x, y)
@@ -133,8 +178,8 @@ def _where(op: Op, condition: Any, x: Any, y: Any) -> relax.Expr:
     return R.where(op.cast(condition, "bool"), op.cast(x, op.dtype), op.cast(y, op.dtype))
 
 
-@converts("_to_copy.default", "clone.default")
-def _copy(op: Op, x: Any, **_: Any) -> relax.Expr:
+@converts("_to_copy.default", "clone.default", "convert_element_type.default")
+def _copy(op: Op, x: Any, *_: Any, **__: Any) -> relax.Expr:
     return op.cast(x, op.dtype)
 
 
@@ -154,10 +199,13 @@ def _register() -> None:
     CONVERTERS["maximum.default"] = _plain(R.maximum, R.logical_or)
     CONVERTERS["minimum.default"] = _plain(R.minimum, R.logical_and)
     CONVERTERS["bitwise_not.default"] = _plain(R.bitwise_not, R.logical_not)
+    for name in ("left_shift", "right_shift"):
+        overloads = (f"bitwise_{name}.{x}" for x in ("Tensor", "Tensor_Scalar", "Scalar_Tensor"))
+        converts(*overloads)(_plain(getattr(R, name)))
     binary: dict[str, Converter] = {
         "mul": _plain(R.multiply, R.logical_and),
-        "remainder": _plain(R.floor_mod),
-        "fmod": _plain(R.mod),
+        "__lshift__": _plain(R.left_shift),
+        "__rshift__": _plain(R.right_shift),
         "bitwise_and": _plain(R.bitwise_and, R.logical_and),
         "bitwise_or": _plain(R.bitwise_or, R.logical_or),
         "bitwise_xor": _plain(R.bitwise_xor, R.logical_xor),

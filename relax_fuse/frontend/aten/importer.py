@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ from ..failures import one_line
 from ..limits import with_limits
 from . import elementwise, indexing, layers, products, reductions  # noqa: F401  They fill CONVERTERS.
 from .constants import Constants, to_tvm
+from .fast_paths import DECOMPOSITIONS
 from .op import CONVERTERS, Op, Unsupported, dtype_name
 from .sizes import Sizes, UnknownSize
 
@@ -42,6 +43,17 @@ _DECOMPOSED = (
     aten.upsample_bilinear2d.vec,
     aten.upsample_nearest2d.vec,
 )
+#: Python's arithmetic on floats that follow from sizes. Each becomes a float64 scalar.
+_ON_FLOATS: dict[str, Callable[..., relax.Expr]] = {
+    "sym_float": lambda x: x,
+    "neg": relax.op.negative,
+    "add": relax.op.add,
+    "sub": relax.op.subtract,
+    "mul": relax.op.multiply,
+    "truediv": relax.op.divide,
+    "pow": relax.op.power,
+    "_sym_sqrt": relax.op.sqrt,
+}
 
 
 def decompositions() -> dict[Any, Any]:
@@ -50,7 +62,7 @@ def decompositions() -> dict[Any, Any]:
     for overload in list(table.keys()):
         if "scaled_dot_product" in overload.__name__ and overload.__name__ in CONVERTERS:
             del table[overload]
-    table.update(get_decompositions(_DECOMPOSED))
+    table.update({**get_decompositions(_DECOMPOSED), **DECOMPOSITIONS})
     return table
 
 
@@ -127,6 +139,7 @@ class _Importer(ExportedProgramImporter):
             for node in _calls(module)
             if node.target.__name__ not in {*CONVERTERS, *self._stock}
             and not self._constants.is_folded(node)
+            and not _is_float_arithmetic(node)
             and not isinstance(node.meta.get("val"), torch.SymInt | torch.SymBool)
         }
         if unknown:
@@ -166,8 +179,12 @@ class _Importer(ExportedProgramImporter):
         if isinstance(example, torch.SymBool):
             return None if _only_asserted(node) else self._stock[node.target.__name__](node)
         if isinstance(example, torch.SymInt):
-            with contextlib.suppress(UnknownSize):  # Then it is data, which TVM reads at run time.
+            try:
                 return self.sizes.extent(example)
+            except UnknownSize:
+                # It may be data, which TVM reads at run time.
+                if node.op == "call_function" and node.target.__name__ not in self._stock:
+                    raise
         if node.op == "placeholder":
             if not isinstance(example, bool | int | float | str | None):
                 raise Unsupported("an input is neither a tensor nor the size of one")
@@ -179,6 +196,10 @@ class _Importer(ExportedProgramImporter):
 
         op = Op(node, self.block_builder, self.sizes, self._constants, self._shared)
         args, kwargs = self.retrieve_args(node), self._retrieve_args(dict(node.kwargs))
+        if _is_float_arithmetic(node):
+            floats = (op.cast(number, "float64") for number in args)
+            return op.cast(_ON_FLOATS[node.target.__name__](*floats), "float64")
+        result = NotImplemented
         if node.target is operator.getitem and isinstance(args[0], list):
             if args[1] >= len(args[0]):
                 if node.users:
@@ -187,7 +208,7 @@ class _Importer(ExportedProgramImporter):
             result = args[0][args[1]]
         elif converter := CONVERTERS.get(node.target.__name__):
             result = converter(op, *args, **kwargs)
-        else:
+        if result is NotImplemented:
             for argument in node.all_input_nodes:
                 # TVM's converters take a constant for a scalar.
                 if isinstance(self.env[argument], tvm.ir.GenericConst):
@@ -217,6 +238,10 @@ def _as_traced(op: Op, result: relax.Expr) -> relax.Expr:
     if len(ours) != len(theirs) or any(a != b for a, b in pairs):
         raise Unsupported(f"TVM gives it the shape {ours}, and PyTorch {theirs}")
     return result
+
+
+def _is_float_arithmetic(node: Node) -> bool:
+    return isinstance(node.meta.get("val"), torch.SymFloat) and node.target.__name__ in _ON_FLOATS
 
 
 def _only_asserted(node: Node) -> bool:

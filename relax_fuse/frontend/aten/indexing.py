@@ -90,6 +90,37 @@ def _split(op: Op, x: Any, lengths: Sequence[Any], dim: int = 0) -> list[relax.E
     return [op.emit(_cut(x, dim, sum(lengths[:at]), n)) for at, n in enumerate(lengths)]
 
 
+@converts("constant_pad_nd.default")
+def _pad(op: Op, x: Any, widths: Sequence[Any], value: Any = 0) -> Any:
+    if all(isinstance(number, int | float) for number in (*widths, value)):
+        return NotImplemented
+    fill = op.cast(value, op.dtype)
+    for from_end, before in enumerate(widths[::2]):
+        axis = x.ty.ndim - 1 - from_end
+        counts = R.arange(wide(0), wide(op.shape[axis]), dtype="int64")
+        places = op.emit(R.subtract(counts, op.cast(before, "int64")))
+        zero, extent = (op.cast(end, "int64") for end in (0, shape_of(x)[axis]))
+        is_inside = R.logical_and(R.less_equal(zero, places), R.less(places, extent))
+        is_inside = R.reshape(is_inside, [op.shape[axis], *[1] * from_end])
+        x = op.emit(R.where(is_inside, R.take(x, places, axis, mode="clip"), fill))
+    return x
+
+
+@converts("unfold.default")
+def _unfold(op: Op, x: Any, dim: int, size: Any, step: Any) -> relax.Expr:
+    rank = x.ty.ndim
+    dim %= rank
+    starts, within = (R.arange(wide(0), wide(n), dtype="int64") for n in (op.shape[dim], size))
+    places = R.add(R.expand_dims(R.multiply(starts, op.cast(step, "int64")), 1), within)
+    windows = op.emit(R.take(x, places, dim))
+    return _permute(op, windows, [*range(dim + 1), *range(dim + 2, rank + 1), dim + 1])
+
+
+@converts("index_select.default")
+def _index_select(op: Op, x: Any, dim: int, index: Any) -> relax.Expr:
+    return R.take(x, index if index.ty.ndim else R.reshape(index, [1]), dim)
+
+
 @converts("embedding.default")
 def _embedding(op: Op, table: Any, ids: Any, *_: Any) -> relax.Expr:
     return R.take(table, ids, 0)

@@ -18,6 +18,7 @@ from .sizes import Sizes
 Converter = Callable[..., Any]
 
 #: By ATen overload. A converter takes an `Op`, and then the call's own arguments.
+#: It returns `NotImplemented` to leave the call to TVM.
 CONVERTERS: dict[str, Converter] = {}
 FOR_TRAINING = "dropout is for training; call eval() on the model"
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from tvm import relax
 
+from ..extents import shape_of
 from .op import Op, Unsupported, converts, dtype_of
 
 R = relax.op
@@ -45,6 +47,24 @@ def _any(op: Op, x: Any, dim: Any = None, keepdim: bool = False) -> relax.Expr:
 @converts("prod.default", "prod.dim_int")
 def _product(op: Op, x: Any, dim: Any = None, keepdim: bool = False, **_: Any) -> relax.Expr:
     return R.prod(op.cast(x, op.dtype), dim, keepdim)
+
+
+@converts("var.correction", "var_mean.correction")
+def _variance(
+    op: Op, x: Any, dim: Any = None, correction: float | None = None, keepdim: bool = False
+) -> Any:
+    """TVM's correction needs a static count."""
+    x, shape = op.widen(x), shape_of(x)
+    count = math.prod(shape[axis] for axis in dim or range(len(shape)))
+    count, lost, zero = (
+        op.cast(number, dtype_of(x))
+        for number in (count, 1 if correction is None else correction, 0)
+    )
+    variance = R.variance(x, _axes(dim), keepdim)
+    if correction != 0:
+        variance = R.multiply(variance, R.divide(count, R.maximum(R.subtract(count, lost), zero)))
+    is_alone = op.node.target.__name__ == "var.correction"
+    return variance if is_alone else [variance, R.mean(x, _axes(dim), keepdim)]
 
 
 @converts("cumprod.default")
