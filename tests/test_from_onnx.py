@@ -16,11 +16,28 @@ onnx = pytest.importorskip("onnx")
 ReferenceEvaluator = pytest.importorskip("onnx.reference").ReferenceEvaluator
 
 
-def parse(graph, **weights):
-    model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["" : 17, "my": 1]> {graph}')
+def parse(graph, opset=17, **weights):
+    header = f'<ir_version: 9, opset_import: ["" : {opset}, "my": 1]>'
+    model = onnx.parser.parse_model(f"{header} {graph}")
     model.graph.initializer.extend(onnx.numpy_helper.from_array(w, n) for n, w in weights.items())
     del model.opset_import[1 + ("my." in graph) :]
     return model
+
+
+def floats(*values):
+    return np.array(values, "float32")
+
+
+def assert_matches_reference(model, device, *inputs, reference=None, **options):
+    names = [value.name for value in model.graph.input]
+    with np.errstate(all="ignore"):
+        feeds = dict(zip(names, inputs, strict=True))
+        expected = ReferenceEvaluator(reference or model).run(None, feeds)
+    mod = from_onnx(model, **options)
+    weights = [weight.numpy() for weight in mod["main"].attrs.get("params", [])]
+    results = build(mod, device=device)(*inputs, *weights)
+    for output, actual, exact in zip(model.graph.output, results, expected, strict=True):
+        np.testing.assert_allclose(actual, exact, 1e-5, 1e-6, err_msg=output.name, strict=True)
 
 
 EMBEDDING = parse(
@@ -121,6 +138,179 @@ def test_a_constant_of_no_shape_is_a_scalar(device):
     }"""
     program = build(from_onnx(parse(graph, nothing=np.zeros(0, "int64"))), device=device)
     np.testing.assert_array_equal(program(x := uniform(3)), 2 * x)
+
+
+@pytest.mark.parametrize("keep_params_as_input", [False, True])
+def test_elementwise_ops_heed_their_attributes_and_dtypes(device, keep_params_as_input):
+    model = parse(
+        """g (float[6] x, int64[2, 2] ids) => (
+            bool[] above, bool[] below, bool[] neither, float[] hot, float[] rest,
+            float[] passed, float[] kept, bool[] mask, float[] sizes, float[] squares
+        ) {
+            above = IsInf <detect_negative = 0> (x)
+            below = IsInf <detect_positive = 0> (x)
+            neither = IsInf <detect_negative = 0, detect_positive = 0> (x)
+            hot = OneHot <axis = 1> (ids, depth, off_and_on)
+            rest = Mod(x, divisors)
+            passed = ThresholdedRelu(x)
+            kept, mask = Dropout(x, ratio, is_training)
+            sizes = ReduceL1 <noop_with_empty_axes = 1> (x)
+            squares = ReduceSumSquare <noop_with_empty_axes = 1> (x)
+        }""",
+        opset=28,
+        depth=np.array(3),
+        off_and_on=floats(-1, 2.5),
+        divisors=floats(1, 1, 7, 3, -3, np.inf),
+        ratio=np.array(0.5, "float32"),
+        is_training=np.array(False),
+    )
+    x, ids = floats(np.inf, -np.inf, 1e9, -7, 7, 2), np.array([[0, -1], [2, 5]])
+    assert_matches_reference(model, device, x, ids, keep_params_as_input=keep_params_as_input)
+
+
+def test_norms_and_their_statistics(device):
+    model = parse(
+        """g (float[2, 4, 4] x, float[2, 2] masked, float[1, 4] zeros) => (
+            float[] broadcast, float[] mean, float[] inverse, float[] running_mean,
+            float[] running_variance, float[] total, float[] flat, uint8[] codes, float[] step
+        ) {
+            broadcast = LayerNormalization <axis = 1> (x, scale)
+            y, mean, inverse = LayerNormalization(x, scale, bias)
+            z, running_mean, running_variance
+                = BatchNormalization <training_mode = 1> (x, scale, bias, bias, scale)
+            total = ReduceLogSumExp <axes = [1], keepdims = 0> (masked)
+            flat = MeanVarianceNormalization <axes = [1]> (zeros)
+            codes, step, origin = DynamicQuantizeLinear(zeros)
+        }""",
+        scale=floats(1, 2, 3, 4),
+        bias=uniform(4),
+    )
+    masked, zeros = floats([-np.inf, -np.inf], [200, 201]), np.zeros((1, 4), "float32")
+    assert_matches_reference(model, device, uniform(2, 4, 4), masked, zeros)
+
+
+def test_windows_lie_where_onnx_puts_them(device):
+    graph = """g (float[1, 1, 7, 6] x, int64[1, 1, 7, 6] places) => (
+        float[] lower, float[] dilated, float[] mean, float[] norm, float[] grown,
+        float[] unpooled, float[] aligned
+    ) {
+        lower = MaxPool <kernel_shape = [2, 3], strides = [2, 2], PADS> (x)
+        dilated = AveragePool <kernel_shape = [2, 2], dilations = [2, 3], auto_pad = "SAME_UPPER">
+            (x)
+        mean = AveragePool
+            <kernel_shape = [3, 3], strides = [2, 2], ceil_mode = 1, count_include_pad = 1> (x)
+        norm = LpPool <kernel_shape = [3, 3], strides = [2, 2], ceil_mode = 1> (x)
+        grown = ConvTranspose <strides = [2, 2], output_shape = [16, 14]> (x, kernel)
+        unpooled = MaxUnpool <kernel_shape = [3, 3], strides = [2, 2], pads = [1, 0, 1, 0]>
+            (x, places)
+        aligned = RoiAlign <spatial_scale = 0.5, output_height = 2> (x, region, image)
+    }"""
+    weights = {
+        "kernel": uniform(1, 1, 3, 3),
+        "region": floats([2, 2, 9, 11]),
+        "image": np.array([0]),
+    }
+    # The reference's MaxPool rounds SAME_LOWER's size down, against the specification.
+    model, spelled_out = (
+        parse(graph.replace("PADS", pads), opset=19, **weights)
+        for pads in ('auto_pad = "SAME_LOWER"', "pads = [1, 1, 0, 0]")
+    )
+    x, places = uniform(1, 1, 7, 6), 3 * np.arange(42).reshape(1, 1, 7, 6)
+    assert_matches_reference(model, device, x, places, reference=spelled_out)
+
+
+def test_resize_heeds_its_scales_axes_and_filters(device):
+    model = parse(
+        """g (float[1, 2, 5, 7] x) => (
+            float[] uneven, float[] smooth, float[] channels, float[] fitted, float[] corner
+        ) {
+            uneven = Resize <mode = "linear"> (x, , shrink)
+            smooth = Resize <mode = "cubic", antialias = 1, exclude_outside = 1> (x, , shrink)
+            channels = Resize <axes = [3, 1]> (x, , grow)
+            fitted = Resize <
+                mode = "linear", axes = [2, 3], keep_aspect_ratio_policy = "not_larger",
+                coordinate_transformation_mode = "half_pixel_symmetric"
+            > (x, , , square)
+            corner = Resize <mode = "linear", coordinate_transformation_mode = "align_corners">
+                (x, , , row)
+        }""",
+        opset=19,
+        shrink=floats(1, 1, 0.5, 0.6),
+        grow=floats(1.5, 2),
+        square=np.array([9, 9]),
+        row=np.array([1, 2, 1, 4]),
+    )
+    assert_matches_reference(model, device, uniform(1, 2, 5, 7))
+
+
+@pytest.mark.parametrize(
+    ("node", "message"),
+    [
+        ("Resize(x, , half)", "resized to a whole number"),
+        ("Resize(x, , , sizes)", "axis 0 of input x must be 1"),
+        (
+            "AveragePool <kernel_shape = [2], strides = [2], ceil_mode = 1, count_include_pad = 1>"
+            "(x)",
+            "windows of a pool",
+        ),
+    ],
+)
+def test_symbolic_sizes_that_would_be_wrong_are_refused_when_called(device, node, message):
+    graph = f"g (float[n, 1, length] x) => (float[] y) {{ y = {node} }}"
+    model = parse(graph, opset=19, half=floats(1, 1, 0.5), sizes=np.array([1, 1, 12]))
+    program, x = build(from_onnx(model), device=device), uniform(1, 1, 6)
+    (expected,) = ReferenceEvaluator(model).run(None, {"x": x})
+    np.testing.assert_allclose(program(x), expected, rtol=1e-6, strict=True)
+    with pytest.raises(ValueError, match=message):
+        program(uniform(2, 1, 5))
+
+
+def test_upsample_repeats_each_pixel(device):
+    graph = """g (float[n, 1, 2, 3] x) => (float[] y) {
+        y = Upsample <scales = [1.0, 1.0, 3.0, 2.0]> (x)
+    }"""
+    program, x = build(from_onnx(parse(graph, opset=7)), device=device), uniform(2, 1, 2, 3)
+    np.testing.assert_array_equal(program(x), x.repeat(3, axis=2).repeat(2, axis=3))
+
+
+def test_pieces_have_the_sizes_and_order_asked_for(device):
+    model = parse(
+        """g (float[7] x) => (float[] head, float[] tail, float[] joined, float[] empty) {
+            head, nothing, tail = Split(x, sizes)
+            pieces = SplitToSequence(x, five)
+            more = SequenceInsert(pieces, head, last)
+            joined = ConcatFromSequence <axis = 0> (more)
+            empty = Reshape <allowzero = 1> (nothing, hollow)
+        }""",
+        sizes=np.array([3, 0, 4]),
+        hollow=np.array([2, 0]),
+        five=np.array(5),
+        last=np.array(-1),
+    )
+    assert_matches_reference(model, device, uniform(7))
+
+
+@pytest.mark.parametrize(
+    ("opset", "nodes", "message"),
+    [
+        (17, "y = Dropout(x, , yes)", "Dropout .* training_mode"),
+        (19, 'y = Pad <mode = "wrap"> (x, pads)', "Pad .* wrap .* negative pads"),
+        (17, 'y = RoiAlign <mode = "max"> (x, x, x)', "RoiAlign .* mode max"),
+        (28, 'y = SpaceToDepth <blocksize = 2, mode = "CRD"> (x)', "SpaceToDepth .* mode CRD"),
+        (6, "y = Add <broadcast = 1, axis = 2> (x, pair)", "Add .* by an axis"),
+        (9, "y, m, v = BatchNormalization(x, pair, pair, pair, pair)", "BatchNorm.* training"),
+        (17, "y = ConvTranspose <output_shape = [9, 9]> (x, x)", "ConvTranspose .* output_shape"),
+        (17, "z, y = MaxPool <kernel_shape = [2, 2]> (x)", "MaxPool .* only its first output"),
+        (23, "z = Attention(x, x, x) y = NonMaxSuppression(z, z)", "Attention, NonMaxSuppression"),
+        (23, "y = RMSNormalization <axis = 1> (x, pair)", "imported: relax.nn.rms_norm requires"),
+        (17, "y = IsNaN(x)", "output y is declared as float32, but IsNaN gives bool"),
+    ],
+)
+def test_what_would_be_wrong_is_refused(opset, nodes, message):
+    weights = {"yes": np.array(True), "pads": np.array([0, 0, 0, -1, 0, 0, 0, 2])}
+    graph = f"g (float[2, 2, 2, 2] x, float[2] pair) => (float[] y) {{ {nodes} }}"
+    with pytest.raises(UsageError, match=message):
+        from_onnx(parse(graph, opset, **weights))
 
 
 def test_every_unsupported_op_is_named_at_once():

@@ -1,4 +1,4 @@
-"""Imports ONNX models through TVM's importer, mending what would stop them fusing or running."""
+"""Imports ONNX models through TVM's importer, mending what would be wrong, unfused or fail."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import contextlib
 import io
 import os
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tvm
@@ -30,7 +30,8 @@ def from_onnx(
     are constants unless `keep_params_as_input`, as in `from_torch`.
     """
     onnx = require("onnx", "from_onnx")
-    from .importer import KNOWN_OPS, import_graph
+    from .importer import import_graph
+    from .refusals import check_graph
 
     if isinstance(model, str | os.PathLike):
         try:
@@ -45,7 +46,7 @@ def from_onnx(
     names = [value.name for value in model.graph.input]
     if unknown := sorted(set(shapes or {}) - set(names)):
         raise UsageError(f"the model has no input {unknown[0]}; its inputs are {', '.join(names)}")
-    _refuse_unknown_ops(model.graph, KNOWN_OPS)
+    check_graph(model.graph, _STANDARD_DOMAINS)
 
     try:
         # TVM prints each failure, and warns of each name that it respells.
@@ -58,20 +59,3 @@ def from_onnx(
         message = str(error) if is_ours else f"TVM cannot import the model: {one_line(error)}"
         release_quietly(error)
         raise UsageError(message) from None
-
-
-def _nodes(graph: Any) -> Iterator[Any]:
-    for node in graph.node:
-        yield node
-        for attribute in node.attribute:
-            yield from _nodes(attribute.g)
-
-
-def _refuse_unknown_ops(graph: Any, known: set[str]) -> None:
-    unknown = {
-        node.op_type if node.domain in _STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
-        for node in _nodes(graph)
-        if node.op_type not in known or node.domain not in (*_STANDARD_DOMAINS, "com.microsoft")
-    }
-    if unknown:
-        raise UsageError(f"these ONNX ops cannot be imported: {', '.join(sorted(unknown))}")

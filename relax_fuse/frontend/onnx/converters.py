@@ -1,11 +1,10 @@
-"""The ONNX ops that TVM gets wrong, keeps from fusing, or cannot give a symbolic shape."""
+"""The ONNX ops that TVM keeps from fusing, or cannot give a symbolic shape."""
 
 from __future__ import annotations
 
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,37 +12,14 @@ import onnx
 from tvm import relax, tirx
 
 from ...schedules.ir.dtypes import widened
-from ..extents import are_equal, as_tensor, is_provable, shape_of, simplified, wide
+from ..extents import are_equal, as_tensor, is_provable, simplified, wide
 from ..limits import Limit
+from .node import Converter, Node
 
 R = relax.op
 
 #: Exporters spell "to the end" as the largest int32 or int64.
 _BEYOND_ALL = 2**31 - 1
-
-
-@dataclass(frozen=True)
-class Node:
-    """`values` has each input's value, or None if it is not known while importing."""
-
-    inputs: list[Any]
-    values: list[np.ndarray | None]
-    attrs: dict[str, Any]
-    #: A converter adds what it assumes of the sizes.
-    limits: list[Limit]
-
-    def numbers(self, at: int, default: Any = None) -> Any:
-        """The elements of an input: `default` if it is absent, and None if they are not known."""
-        if at >= len(self.inputs) or self.inputs[at] is None:
-            return default
-        value = self.values[at]
-        return None if value is None else value.ravel().tolist()
-
-    @property
-    def shape(self) -> list[Any] | None:
-        """Of the first input, if its type states it."""
-        is_stated = isinstance(getattr(self.inputs[0].ty, "shape", None), relax.ShapeExpr)
-        return shape_of(self.inputs[0]) if is_stated else None
 
 
 def _gather(node: Node) -> relax.Expr | None:
@@ -80,11 +56,6 @@ def _gemm(node: Node) -> relax.Expr:
     if bias is not None:
         result = R.add(result, scaled(R.astype(bias, summed), "beta"))
     return R.astype(result, dtype)
-
-
-def _layer_norm(node: Node) -> None:
-    if node.attrs["tvm_custom"]["num_outputs"] > 1:
-        raise ValueError("its mean and deviation are not computed")
 
 
 def _constant_of_shape(node: Node) -> relax.Expr | None:
@@ -145,6 +116,10 @@ def _reshape(node: Node) -> relax.Expr | None:
     stated = [n for n in shape if not are_equal(n, -1)]
     if len(stated) < len(shape):
         shape = [_quotient(own, stated) if are_equal(n, -1) else n for n in shape]
+    if any(are_equal(n, 0) for n in shape):  # To Relax's reshape, 0 means the old extent.
+        if all(isinstance(n, int) and n for n in own):
+            raise ValueError("its shape has a 0, but its input is not empty")
+        return R.zeros(relax.ShapeExpr(shape), node.dtype)
     return R.reshape(node.inputs[0], relax.ShapeExpr(shape))
 
 
@@ -209,13 +184,11 @@ def _variadic(function: Callable[..., relax.Expr]) -> Callable[[Node], relax.Exp
     return lambda node: functools.reduce(function, node.inputs)
 
 
-#: Each returns None to leave the node to TVM.
-CONVERTERS: dict[str, Callable[[Node], relax.Expr | None]] = {
+CONVERTERS: dict[str, Converter] = {
     "ConstantOfShape": _constant_of_shape,
     "Expand": _expand,
     "Gather": _gather,
     "Gemm": _gemm,
-    "LayerNormalization": _layer_norm,
     "Max": _variadic(R.maximum),
     "Min": _variadic(R.minimum),
     "Pow": _power,

@@ -10,14 +10,15 @@ from tvm import relax
 from tvm.relax.expr_functor import PyExprMutator, mutator
 from tvm.relax.frontend.onnx import onnx_frontend as stock
 
-from ...errors import UsageError
 from ..extents import as_tensor
 from ..failures import one_line
 from ..limits import Limit, with_limits
-from . import folding
-from .converters import CONVERTERS, Node
+from . import converters, corrections, folding, refusals, resizing, windows
+from .node import Node
 
-KNOWN_OPS = {*stock._get_convert_map(), "Constant", "If"}
+_CONVERTERS = (
+    converters.CONVERTERS | corrections.CONVERTERS | resizing.CONVERTERS | windows.CONVERTERS
+)
 
 
 def import_graph(
@@ -25,6 +26,7 @@ def import_graph(
 ) -> tvm.IRModule:
     importer = _Importer(shapes, keep_params_as_input)
     mod = importer.from_onnx(graph, opset)
+    refusals.check_outputs(graph, mod["main"])
     mod["main"] = _ShapesOnDevice(mod).visit_expr(mod["main"])
     return with_limits(relax.transform.DeadCodeElimination()(mod), importer.limits)
 
@@ -44,13 +46,13 @@ class _Importer(stock.ONNXGraphImporter):
                 return self._bind(folding.vector(result.values))
             return result
         except Exception as error:
-            name = attrs["tvm_custom"]["name"]
-            raise UsageError(
-                f"{op_name}{f' ({name})' if name else ''} cannot be imported: {one_line(error)}"
-            ) from None
+            raise refusals.refusal(op_name, attrs["tvm_custom"]["name"], one_line(error)) from None
 
     def _convert(self, op: str, inputs: Any, attrs: Any, opset: int) -> Any:
         values = list(map(self._value, inputs))
+        stored = list(map(self._stored, inputs))
+        node = Node(op, opset, list(inputs), values, stored, attrs, self.limits, self._stock)
+        refusals.check_node(node)
         are_known = (x is None or v is not None for x, v in zip(inputs, values, strict=True))
         if op in folding.OPS and all(are_known):
             own = {name: value for name, value in attrs.items() if name != "tvm_custom"}
@@ -58,11 +60,19 @@ class _Importer(stock.ONNXGraphImporter):
                 return self._bind(value)
         # TVM folds these on weights too, and some of its converters need the result constant.
         is_folded = op in ("Gather", "Reshape") and all(map(_is_constant, inputs))
-        if op in CONVERTERS and not is_folded:
-            result = CONVERTERS[op](Node(list(inputs), values, attrs, self.limits))
-            if result is not None:
-                return self.bb.normalize(result)
-        return super()._convert_operator(op, inputs, attrs, opset)
+        if op in _CONVERTERS and not is_folded and (result := _CONVERTERS[op](node)) is not None:
+            return self.bb.normalize(result)
+        return self._stock(node)
+
+    def _stock(self, node: Node) -> relax.Expr:
+        # TVM's converters read their inputs' types, which a new call does not have yet.
+        inputs = [self.bb.normalize(x) if isinstance(x, relax.Call) else x for x in node.inputs]
+        return super()._convert_operator(node.op, stock.onnx_input(inputs), node.attrs, node.opset)
+
+    def _stored(self, expr: Any) -> Any:
+        if isinstance(expr, relax.Var) and expr.name in self._params:
+            return self._params[expr.name][1]
+        return expr.value if _is_constant(expr) else None
 
     def _value(self, expr: Any) -> np.ndarray | None:
         if _is_constant(expr):

@@ -1,0 +1,196 @@
+"""The ONNX ops to which TVM gives a wrong value, dtype or shape."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable
+
+from tvm import relax
+
+from ...schedules.ir.dtypes import widened
+from ..extents import are_equal, shape_of
+from .node import Converter, Node
+
+R = relax.op
+
+
+def _is_inf(node: Node) -> relax.Expr | None:
+    """TVM detects both signs, whichever is asked for."""
+    above, below = (node.attrs.get(f"detect_{sign}", 1) for sign in ("positive", "negative"))
+    if above and below:
+        return None
+    if not above and not below:
+        return R.zeros_like(node.inputs[0], "bool")
+    return R.equal(node.inputs[0], relax.const(math.inf if above else -math.inf, node.dtype))
+
+
+def _one_hot(node: Node) -> relax.Expr:
+    """TVM makes the values 64 bits wide."""
+    indices, _, values = node.inputs
+    if (given := node.setting(1)) is None or not isinstance(given[0], int | float):
+        raise ValueError("its depth is not a constant")
+    depth, rank = int(given[0]), indices.ty.ndim + 1
+    axis = node.attrs.get("axis", -1) % rank
+    hot = R.expand_dims(R.astype(indices, "int64"), axis)
+    hot = R.where(R.less(hot, relax.const(0, "int64")), hot + relax.const(depth, "int64"), hot)
+    places = R.reshape(R.arange(depth, dtype="int64"), [depth] + [1] * (rank - axis - 1))
+    off, on = (R.take(values, relax.const(at, "int64"), 0) for at in (0, 1))
+    return R.where(R.equal(hot, places), on, off)
+
+
+def _mod(node: Node) -> relax.Expr | None:
+    """TVM's floored remainder of floats rounds the quotient. The truncated one is exact."""
+    if node.attrs.get("fmod") or "float" not in node.dtype:
+        return None
+    (x, divisor), zero = node.inputs, relax.const(0, node.dtype)
+    rest = R.mod(x, divisor)
+    signs_differ = R.not_equal(R.less(rest, zero), R.less(divisor, zero))
+    return R.where(R.logical_and(signs_differ, R.not_equal(rest, zero)), rest + divisor, rest)
+
+
+def _thresholded_relu(node: Node) -> relax.Expr:
+    """TVM multiplies by a mask, which makes NaN of -inf."""
+    x, alpha = node.inputs[0], relax.const(node.attrs.get("alpha", 1.0), node.dtype)
+    return R.where(R.greater(x, alpha), x, relax.const(0, node.dtype))
+
+
+def _dropout(node: Node) -> relax.Expr:
+    """TVM ignores the training mode, and gives the mask the dtype of the data."""
+    if node.setting(2, [False]) != [False] and node.setting(1, [0.5]) != [0]:
+        raise ValueError("its training_mode may be on, and random ops are not supported")
+    x = node.inputs[0]
+    if node.output_count == 1:
+        return x
+    return relax.Tuple([x, R.ones_like(x, "bool" if node.opset >= 10 else node.dtype)])
+
+
+def _reduction(of_one_element: Callable[[relax.Expr], relax.Expr]) -> Converter:
+    """Over no axes, TVM also skips what the op does to each element."""
+
+    def convert(node: Node) -> relax.Expr | None:
+        is_over_none = node.attrs.get("noop_with_empty_axes") and node.setting(1, []) == []
+        return of_one_element(node.inputs[0]) if is_over_none else None
+
+    return convert
+
+
+def _log_sum_exp(node: Node) -> relax.Expr | None:
+    """TVM's sum overflows in half precision, and an infinite maximum makes it NaN."""
+    if (axes := node.setting(1, node.attrs.get("axes", []))) is None:
+        return None
+    if not axes and node.attrs.get("noop_with_empty_axes"):
+        return node.inputs[0]
+    axes = list(axes) or None
+    dtype = widened(node.dtype) if "float" in node.dtype else "float64"
+    x = R.astype(node.inputs[0], dtype)
+    peak = R.max(x, axes, keepdims=True)
+    peak = R.where(R.isfinite(peak), peak, relax.const(0, dtype))
+    result = R.astype(R.log(R.sum(R.exp(x - peak), axes, keepdims=True)) + peak, node.dtype)
+    return result if node.attrs.get("keepdims", 1) else R.squeeze(result, axes)
+
+
+def _moments(node: Node, axes: list[int] | None) -> tuple[relax.Expr, relax.Expr, relax.Expr]:
+    """The mean, the differences from it and the variance, in single precision at least."""
+    x = R.astype(node.inputs[0], widened(node.dtype))
+    mean = R.mean(x, axes, keepdims=True)
+    centred = x - mean
+    return mean, centred, R.mean(centred * centred, axes, keepdims=True)
+
+
+def _mean_variance_norm(node: Node) -> relax.Expr:
+    """TVM leaves out the epsilon."""
+    _, centred, variance = _moments(node, list(node.attrs.get("axes", (0, 2, 3))) or None)
+    epsilon = relax.const(node.attrs.get("epsilon", 1e-9), widened(node.dtype))
+    return R.astype(centred / (R.sqrt(variance) + epsilon), node.dtype)
+
+
+def _layer_norm(node: Node) -> relax.Expr | None:
+    """TVM takes the axes from the scale, which may be broadcast, and computes one output only."""
+    x, scale = node.inputs[:2]
+    if x.ty.ndim < 0:
+        return None
+    axes = list(range(node.attrs.get("axis", -1) % x.ty.ndim, x.ty.ndim))
+    is_broadcast = scale.ty.ndim != len(axes) or any(are_equal(n, 1) for n in shape_of(scale))
+    if node.output_count == 1 and not is_broadcast:
+        return None
+    mean, centred, variance = _moments(node, axes)
+    inverse = R.rsqrt(variance + relax.const(node.attrs.get("epsilon", 1e-5), widened(node.dtype)))
+    y = R.astype(centred * inverse, node.dtype) * scale
+    y = y + node.inputs[2] if node.has(2) else y
+    statistics = [R.astype(value, "float32") for value in (mean, inverse)]
+    return y if node.output_count == 1 else relax.Tuple([y, *statistics])
+
+
+def _batch_norm(node: Node) -> relax.Expr:
+    """ONNX's momentum weighs the running statistics, and Relax's those of the batch."""
+    return node.stock(momentum=1 - node.attrs.get("momentum", 0.9))
+
+
+def _dynamic_quantize(node: Node) -> relax.Expr:
+    """TVM divides by a scale of 0 if all elements are 0."""
+    x = node.inputs[0]
+    zero, one, steps = (relax.const(n, node.dtype) for n in (0, 1, 255))
+    least, most = R.minimum(R.min(x), zero), R.maximum(R.max(x), zero)
+    scale = R.where(R.equal(least, most), one, (most - least) / steps)
+    origin = R.astype(R.round(R.clip(R.negative(least) / scale, 0, 255)), "uint8")
+    return relax.Tuple([R.quantize(x, scale, origin, axis=0, out_dtype="uint8"), scale, origin])
+
+
+def _pieces(node: Node, sizes: list[int]) -> relax.Expr:
+    x, axis = node.inputs[0], node.attrs.get("axis", 0)
+    bounds = itertools.pairwise([0, *itertools.accumulate(sizes)])
+    return relax.Tuple([R.strided_slice(x, [axis], [start], [end]) for start, end in bounds])
+
+
+def _split(node: Node) -> relax.Expr | None:
+    """Relax's split cannot be compiled with an empty piece."""
+    sizes = node.setting(1, node.attrs.get("split")) or []
+    is_static = all(isinstance(n, int) for n in sizes)
+    return _pieces(node, sizes) if is_static and len(sizes) > 1 and 0 in sizes else None
+
+
+def _split_to_sequence(node: Node) -> relax.Expr | None:
+    """TVM evens out the pieces, where only the last may be short."""
+    if node.shape is None or not node.has(1) or node.inputs[1].ty.ndim or not node.setting(1):
+        return None
+    (size,), extent = node.setting(1), node.shape[node.attrs.get("axis", 0)]
+    if not isinstance(extent, int) or not isinstance(size, int) or extent % size == 0:
+        return None
+    return _pieces(node, [size] * (extent // size) + [extent % size])
+
+
+def _sequence_insert(node: Node) -> relax.Expr | None:
+    """TVM puts the tensor one place too late if the position counts from the end."""
+    (position,) = node.setting(2) or [None]
+    if not isinstance(position, int) or position >= 0:
+        return None
+    sequence, tensor = node.inputs[:2]
+    return node.stock(sequence, tensor, relax.const(len(sequence) + position, "int64"))
+
+
+def _unique(node: Node) -> relax.Expr | None:
+    """TVM's inverse indices keep the shape of the input, and then fail its own check."""
+    return None if "axis" in node.attrs else node.stock(R.reshape(node.inputs[0], [-1]))
+
+
+CONVERTERS: dict[str, Converter] = {
+    "BatchNormalization": _batch_norm,
+    "Dropout": _dropout,
+    "DynamicQuantizeLinear": _dynamic_quantize,
+    "IsInf": _is_inf,
+    "LayerNormalization": _layer_norm,
+    "MeanVarianceNormalization": _mean_variance_norm,
+    "Mod": _mod,
+    "OneHot": _one_hot,
+    "ReduceL1": _reduction(R.abs),
+    "ReduceL2": _reduction(R.abs),
+    "ReduceLogSum": _reduction(R.log),
+    "ReduceLogSumExp": _log_sum_exp,
+    "ReduceSumSquare": _reduction(R.square),
+    "SequenceInsert": _sequence_insert,
+    "Split": _split,
+    "SplitToSequence": _split_to_sequence,
+    "ThresholdedRelu": _thresholded_relu,
+    "Unique": _unique,
+}

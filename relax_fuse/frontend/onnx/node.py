@@ -1,0 +1,72 @@
+"""An ONNX node, as its converter sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from tvm import relax
+
+from ..extents import shape_of
+from ..limits import Limit
+
+
+@dataclass(frozen=True)
+class Node:
+    """`values` has each input's value, or None if it is not known while importing."""
+
+    op: str
+    opset: int
+    inputs: list[Any]
+    values: list[np.ndarray | None]
+    #: The tensor behind each input that is a constant or a weight, be it kept as an input.
+    stored: list[Any]
+    attrs: dict[str, Any]
+    #: A converter adds what it assumes of the sizes.
+    limits: list[Limit]
+    stock_converter: Callable[[Node], relax.Expr]
+
+    def has(self, at: int) -> bool:
+        return at < len(self.inputs) and self.inputs[at] is not None
+
+    def numbers(self, at: int, default: Any = None) -> Any:
+        """The elements of an input: `default` if it is absent, and None if they are not known."""
+        if not self.has(at):
+            return default
+        value = self.values[at]
+        return None if value is None else value.ravel().tolist()
+
+    def setting(self, at: int, default: Any = None) -> Any:
+        """As `numbers`, for an input that only steers the op, and so may be read from a weight."""
+        if self.has(at) and self.stored[at] is not None:
+            return self.stored[at].numpy().ravel().tolist()
+        return self.numbers(at, default)
+
+    def text(self, name: str, default: str) -> str:
+        return self.attrs[name].decode() if name in self.attrs else default
+
+    def stock(self, *inputs: relax.Expr, **attrs: Any) -> relax.Expr:
+        """What TVM makes of the node, with its leading inputs and some attributes replaced."""
+        operands = [*inputs, *self.inputs[len(inputs) :]]
+        return self.stock_converter(replace(self, inputs=operands, attrs={**self.attrs, **attrs}))
+
+    @property
+    def shape(self) -> list[Any] | None:
+        """Of the first input, if its type states it."""
+        is_stated = isinstance(getattr(self.inputs[0].ty, "shape", None), relax.ShapeExpr)
+        return shape_of(self.inputs[0]) if is_stated else None
+
+    @property
+    def dtype(self) -> str:
+        """Of the first input."""
+        return str(self.inputs[0].ty.dtype)
+
+    @property
+    def output_count(self) -> int:
+        return self.attrs["tvm_custom"]["num_outputs"]
+
+
+#: Returns None to leave the node to TVM, and raises to refuse it.
+Converter = Callable[[Node], relax.Expr | None]

@@ -1,0 +1,88 @@
+"""What TVM would import from ONNX, only to give wrong results or to fail later."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import onnx
+from tvm import relax
+from tvm.relax.frontend.onnx import onnx_frontend as stock
+
+from ...errors import UsageError
+from .node import Node
+
+#: TVM's suppression of boxes reads GPU memory from the host.
+_KNOWN_OPS = {*stock._get_convert_map(), "If"} - {"NonMaxSuppression", "AllClassNMS"}
+#: TVM gives nothing, or a placeholder, for the other outputs of these.
+_FIRST_OUTPUT_ONLY = ("Attention", "MaxPool", "SkipLayerNormalization")
+_WRONG_MODES = {"RoiAlign": "max", "SpaceToDepth": "CRD"}
+#: Before opset 7, an `axis` says where in the first operand the second is broadcast.
+_ALIGNED_BY_AXIS = (
+    *("Add", "Div", "Mul", "Pow", "Sub"),
+    *("And", "Equal", "Greater", "Less", "Or", "Xor"),
+)
+
+
+def check_graph(graph: Any, standard_domains: tuple[str, ...]) -> None:
+    nodes = [node for part in _graphs(graph) for node in part.node]
+    unknown = {
+        node.op_type if node.domain in standard_domains else f"{node.domain}.{node.op_type}"
+        for node in nodes
+        if node.op_type not in _KNOWN_OPS
+        or node.domain not in (*standard_domains, "com.microsoft")
+        # TVM knows only Microsoft's op of this name.
+        or (node.op_type == "Attention" and node.domain in standard_domains)
+    }
+    if unknown:
+        raise UsageError(f"these ONNX ops cannot be imported: {', '.join(sorted(unknown))}")
+    used = {name for node in nodes for name in node.input if name}
+    used |= {value.name for part in _graphs(graph) for value in part.output}
+    for node in nodes:
+        if node.op_type in _FIRST_OUTPUT_ONLY and used.intersection(node.output[1:]):
+            raise refusal(node.op_type, node.name, "only its first output is computed")
+
+
+def _graphs(graph: Any) -> Iterator[Any]:
+    yield graph
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from _graphs(attribute.g)
+
+
+def check_node(node: Node) -> None:
+    if node.op in _ALIGNED_BY_AXIS and "axis" in node.attrs:
+        first, second = (x.ty.ndim for x in node.inputs)
+        if second and node.attrs["axis"] % first != first - second:
+            raise ValueError("it broadcasts by an axis, as before opset 7")
+    if node.op == "BatchNormalization" and node.opset < 14 and node.output_count > 1:
+        raise ValueError("it is in training mode, in the form of before opset 14")
+    if node.op == "Pad" and node.text("mode", "") == "wrap":
+        pads = [n for n in node.setting(1) or [] if isinstance(n, int)]
+        if any(n < 0 for n in pads) and any(n > 0 for n in pads):
+            raise ValueError("its mode wrap is not supported with negative pads")
+    if node.op in _WRONG_MODES and node.text("mode", "") == _WRONG_MODES[node.op]:
+        raise ValueError(f"its mode {_WRONG_MODES[node.op]} is not supported")
+
+
+def check_outputs(graph: Any, main: relax.Function) -> None:
+    """Only the dtypes are held to: the shapes that a graph declares are often stale."""
+    results = main.ret_ty.fields if len(graph.output) > 1 else [main.ret_ty]
+    for output, result in zip(graph.output, results, strict=True):
+        code = output.type.tensor_type.elem_type
+        if not code or not isinstance(result, relax.TensorType) or result.dtype is None:
+            continue
+        if (declared := onnx.helper.tensor_dtype_to_np_dtype(code).name) != str(result.dtype):
+            maker = next((n.op_type for n in graph.node if output.name in n.output), "the graph")
+            raise UsageError(
+                f"the output {output.name} is declared as {declared}, "
+                f"but {maker} gives {result.dtype}"
+            )
+
+
+def refusal(op: str, name: str, cause: str) -> UsageError:
+    # TVM spells out an op's whole record where its name would do.
+    cause = re.sub(r'ir\.Op\(.*? name="([\w.]+)".*?support_level=\d+\)', r"\1", cause)
+    return UsageError(f"{op}{f' ({name})' if name else ''} cannot be imported: {cause}")

@@ -1,0 +1,111 @@
+"""The pools and convolutions whose windows TVM puts in the wrong place."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tvm import relax
+
+from ..extents import shape_of
+from ..limits import Limit
+from .node import Converter, Node
+
+R = relax.op
+
+_SAME = ("SAME_UPPER", "SAME_LOWER")
+
+
+def _windows(node: Node, kernel: Any) -> list[tuple[Any, int, int]]:
+    """For each spatial axis: its extent, the stride, and the span of the dilated kernel."""
+    strides, dilations = (node.attrs.get(n, [1] * len(kernel)) for n in ("strides", "dilations"))
+    spans = [(size - 1) * dilation + 1 for size, dilation in zip(kernel, dilations, strict=True)]
+    return list(zip(shape_of(node.inputs[0])[2:], strides, spans, strict=True))
+
+
+def _static(size: Any, cause: str) -> int:
+    if not isinstance(size, int):
+        raise ValueError(f"its {cause} needs static spatial sizes")
+    return size
+
+
+def _shared_out(node: Node, totals: list[int]) -> list[int]:
+    """The pads before each axis, and then those after."""
+    halves = [n // 2 for n in totals], [n - n // 2 for n in totals]
+    before, after = halves if node.text("auto_pad", "") == "SAME_UPPER" else halves[::-1]
+    return before + after
+
+
+def _pool(node: Node) -> relax.Expr | None:
+    """TVM's automatic pads overlook the dilation, or round the number of windows down."""
+    if node.text("auto_pad", "") not in _SAME:
+        return None
+    totals = [
+        max(span - (_static(extent, "auto_pad") - 1) % stride - 1, 0)
+        for extent, stride, span in _windows(node, node.attrs["kernel_shape"])
+    ]
+    return node.stock(auto_pad=b"NOTSET", pads=_shared_out(node, totals), ceil_mode=0)
+
+
+def _summing_pool(node: Node) -> relax.Expr | None:
+    """Under `ceil_mode` the last window may overhang the pads. TVM does not count that part."""
+    counts_pads = node.op == "LpPool" or node.attrs.get("count_include_pad")
+    if not counts_pads or not node.attrs.get("ceil_mode") or node.text("auto_pad", "") in _SAME:
+        return _pool(node)
+    windows = _windows(node, node.attrs["kernel_shape"])
+    pads = list(node.attrs.get("pads", [0, 0] * len(windows)))
+    for axis, (extent, stride, span) in enumerate(windows):
+        end = extent + pads[axis]
+        room = end + pads[axis + len(windows)] - span
+        if not isinstance(room, int):
+            reason = "as the windows of a pool under ceil_mode must fit a symbolic size"
+            node.limits.append(Limit(room % stride, None, 0, reason))
+        elif room + (overhang := -room % stride) < end:
+            pads[axis + len(windows)] += overhang
+    return node.stock(pads=pads, ceil_mode=0)
+
+
+def _conv_transpose(node: Node) -> relax.Expr | None:
+    """TVM ignores `output_shape`, and comes short if a kernel is narrower than its stride."""
+    wanted = node.attrs.get("output_shape")
+    if wanted is None and node.text("auto_pad", "") not in _SAME:
+        return None
+    windows = _windows(node, shape_of(node.inputs[1])[2:])
+    rank = len(windows)
+    extras, totals = node.attrs.get("output_padding", [0] * rank), []
+    for axis, (extent, stride, span) in enumerate(windows):
+        beyond = wanted[axis - rank] - _static(extent, "output_shape") * stride if wanted else 0
+        totals.append(span + extras[axis] - stride - beyond)
+    pads = _shared_out(node, totals)
+    # Relax has no negative pads, but can add less than a stride at the end.
+    extras = [extra + max(-pad, 0) for extra, pad in zip(extras, pads[rank:], strict=True)]
+    if min(pads[:rank]) < 0 or any(n >= w[1] for n, w in zip(extras, windows, strict=True)):
+        raise ValueError("its output_shape or auto_pad asks for more than its windows cover")
+    return node.stock(auto_pad=b"NOTSET", pads=[max(n, 0) for n in pads], output_padding=extras)
+
+
+def _max_unpool(node: Node) -> relax.Expr | None:
+    """TVM reads the pads as one pair for each axis."""
+    if (pads := node.attrs.get("pads")) is None:
+        return None
+    rank = len(pads) // 2
+    return node.stock(pads=[n for axis in range(rank) for n in pads[axis::rank]])
+
+
+def _roi_align(node: Node) -> relax.Expr | None:
+    """TVM takes off the half pixel before it scales the regions, and ONNX after."""
+    default = "half_pixel" if node.opset >= 16 else "output_half_pixel"
+    scale = node.attrs.get("spatial_scale", 1)
+    if node.text("coordinate_transformation_mode", default) != "half_pixel" or scale == 1:
+        return None
+    x, regions = node.inputs[:2]
+    return node.stock(x, R.add(regions, relax.const(0.5 - 0.5 / scale, node.dtype)))
+
+
+CONVERTERS: dict[str, Converter] = {
+    "AveragePool": _summing_pool,
+    "ConvTranspose": _conv_transpose,
+    "LpPool": _summing_pool,
+    "MaxPool": _pool,
+    "MaxUnpool": _max_unpool,
+    "RoiAlign": _roi_align,
+}
