@@ -191,14 +191,12 @@ def test_norms_and_their_statistics(device):
 
 def test_windows_lie_where_onnx_puts_them(device):
     graph = """g (float[1, 1, 7, 6] x, int64[1, 1, 7, 6] places) => (
-        float[] lower, float[] dilated, float[] mean, float[] norm, float[] grown,
+        float[] lower, float[] dilated, float[] norm, float[] grown,
         float[] unpooled, float[] aligned
     ) {
         lower = MaxPool <kernel_shape = [2, 3], strides = [2, 2], PADS> (x)
         dilated = AveragePool <kernel_shape = [2, 2], dilations = [2, 3], auto_pad = "SAME_UPPER">
             (x)
-        mean = AveragePool
-            <kernel_shape = [3, 3], strides = [2, 2], ceil_mode = 1, count_include_pad = 1> (x)
         norm = LpPool <kernel_shape = [3, 3], strides = [2, 2], ceil_mode = 1> (x)
         grown = ConvTranspose <strides = [2, 2], output_shape = [16, 14]> (x, kernel)
         unpooled = MaxUnpool <kernel_shape = [3, 3], strides = [2, 2], pads = [1, 0, 1, 0]>
@@ -217,6 +215,18 @@ def test_windows_lie_where_onnx_puts_them(device):
     )
     x, places = uniform(1, 1, 7, 6), 3 * np.arange(42).reshape(1, 1, 7, 6)
     assert_matches_reference(model, device, x, places, reference=spelled_out)
+
+
+def test_an_average_leaves_out_what_overhangs_the_pads(device):
+    """As in PyTorch and ONNX Runtime. ONNX's reference counts it."""
+    model = parse(
+        """g (float[1, 1, 6] x) => (float[] y) {
+            y = AveragePool <kernel_shape = [3], strides = [2], ceil_mode = 1,
+                count_include_pad = 1> (x)
+        }"""
+    )
+    y = build(from_onnx(model), device=device)(np.arange(6, dtype="float32").reshape(1, 1, 6))
+    assert y.tolist() == [[[1, 3, 4.5]]]
 
 
 def test_resize_heeds_its_scales_axes_and_filters(device):
@@ -248,11 +258,7 @@ def test_resize_heeds_its_scales_axes_and_filters(device):
     [
         ("Resize(x, , half)", "resized to a whole number"),
         ("Resize(x, , , sizes)", "axis 0 of input x must be 1"),
-        (
-            "AveragePool <kernel_shape = [2], strides = [2], ceil_mode = 1, count_include_pad = 1>"
-            "(x)",
-            "windows of a pool",
-        ),
+        ("LpPool <kernel_shape = [2], strides = [2], ceil_mode = 1> (x)", "windows of a pool"),
     ],
 )
 def test_symbolic_sizes_that_would_be_wrong_are_refused_when_called(device, node, message):

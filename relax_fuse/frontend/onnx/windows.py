@@ -46,10 +46,9 @@ def _pool(node: Node) -> relax.Expr | None:
     return node.stock(auto_pad=b"NOTSET", pads=_shared_out(node, totals), ceil_mode=0)
 
 
-def _summing_pool(node: Node) -> relax.Expr | None:
-    """Under `ceil_mode` the last window may overhang the pads. TVM does not count that part."""
-    counts_pads = node.op == "LpPool" or node.attrs.get("count_include_pad")
-    if not counts_pads or not node.attrs.get("ceil_mode") or node.text("auto_pad", "") in _SAME:
+def _lp_pool(node: Node) -> relax.Expr | None:
+    """TVM scales a mean by the whole kernel, though under `ceil_mode` a window may be cut short."""
+    if not node.attrs.get("ceil_mode") or node.text("auto_pad", "") in _SAME:
         return _pool(node)
     windows = _windows(node, node.attrs["kernel_shape"])
     pads = list(node.attrs.get("pads", [0, 0] * len(windows)))
@@ -102,9 +101,9 @@ def _roi_align(node: Node) -> relax.Expr | None:
 
 
 CONVERTERS: dict[str, Converter] = {
-    "AveragePool": _summing_pool,
+    "AveragePool": _pool,
     "ConvTranspose": _conv_transpose,
-    "LpPool": _summing_pool,
+    "LpPool": _lp_pool,
     "MaxPool": _pool,
     "MaxUnpool": _max_unpool,
     "RoiAlign": _roi_align,
