@@ -1,6 +1,7 @@
 """ONNX models import, fuse and give the results of ONNX's own reference."""
 
 import gc
+import re
 import sys
 
 import numpy as np
@@ -170,34 +171,45 @@ def test_elementwise_ops_heed_their_attributes_and_dtypes(device, keep_params_as
 
 def test_norms_and_their_statistics(device):
     model = parse(
-        """g (float[2, 4, 4] x, float[2, 2] masked, float[1, 4] zeros) => (
+        """g (float[2, 4, 4] x, float[1, 4] zeros) => (
             float[] broadcast, float[] mean, float[] inverse, float[] running_mean,
-            float[] running_variance, float[] total, float[] flat, uint8[] codes, float[] step
+            float[] running_variance, float[] flat
         ) {
             broadcast = LayerNormalization <axis = 1> (x, scale)
             y, mean, inverse = LayerNormalization(x, scale, bias)
             z, running_mean, running_variance
                 = BatchNormalization <training_mode = 1> (x, scale, bias, bias, scale)
-            total = ReduceLogSumExp <axes = [1], keepdims = 0> (masked)
             flat = MeanVarianceNormalization <axes = [1]> (zeros)
-            codes, step, origin = DynamicQuantizeLinear(zeros)
         }""",
         scale=floats(1, 2, 3, 4),
         bias=uniform(4),
     )
-    masked, zeros = floats([-np.inf, -np.inf], [200, 201]), np.zeros((1, 4), "float32")
-    assert_matches_reference(model, device, uniform(2, 4, 4), masked, zeros)
+    assert_matches_reference(model, device, uniform(2, 4, 4), np.zeros((1, 4), "float32"))
+
+
+def test_edges_on_which_releases_of_the_reference_differ(device):
+    model = parse(
+        """g (float[2, 2] masked, float[1, 1, 3] x, float[4] zeros)
+            => (float[] total, float[] norm, uint8[] codes, float[] step) {
+            total = ReduceLogSumExp <axes = [1], keepdims = 0> (masked)
+            norm = LpPool <kernel_shape = [2], strides = [2], ceil_mode = 1> (x)
+            codes, step, origin = DynamicQuantizeLinear(zeros)
+        }""",
+    )
+    masked, x = floats([-np.inf, -np.inf], [200, 201]), floats([[3, 4, -2]])
+    total, norm, codes, step = build(from_onnx(model), device=device)(masked, x, floats(0, 0, 0, 0))
+    np.testing.assert_allclose(total, np.logaddexp.reduce(masked, 1), 1e-6, strict=True)
+    np.testing.assert_allclose(norm, floats([[5, 2]]), 1e-6, strict=True)
+    assert (codes.tolist(), step) == ([0] * 4, 1)
 
 
 def test_windows_lie_where_onnx_puts_them(device):
     graph = """g (float[1, 1, 7, 6] x, int64[1, 1, 7, 6] places) => (
-        float[] lower, float[] dilated, float[] norm, float[] grown,
+        float[] lower, float[] dilated, float[] grown,
         float[] unpooled, float[] aligned
     ) {
-        lower = MaxPool <kernel_shape = [2, 3], strides = [2, 2], PADS> (x)
-        dilated = AveragePool <kernel_shape = [2, 2], dilations = [2, 3], auto_pad = "SAME_UPPER">
-            (x)
-        norm = LpPool <kernel_shape = [3, 3], strides = [2, 2], ceil_mode = 1> (x)
+        lower = MaxPool <kernel_shape = [2, 3], strides = [2, 2], LOWER> (x)
+        dilated = AveragePool <kernel_shape = [2, 2], dilations = [2, 3], UPPER> (x)
         grown = ConvTranspose <strides = [2, 2], output_shape = [16, 14]> (x, kernel)
         unpooled = MaxUnpool <kernel_shape = [3, 3], strides = [2, 2], pads = [1, 0, 1, 0]>
             (x, places)
@@ -208,10 +220,11 @@ def test_windows_lie_where_onnx_puts_them(device):
         "region": floats([2, 2, 9, 11]),
         "image": np.array([0]),
     }
-    # The reference's MaxPool rounds SAME_LOWER's size down, against the specification.
+    explicit = {"LOWER": [1, 1, 0, 0], "UPPER": [1, 1, 1, 2]}
+    # The reference misplaces both kinds of automatic pads, against the specification.
     model, spelled_out = (
-        parse(graph.replace("PADS", pads), opset=19, **weights)
-        for pads in ('auto_pad = "SAME_LOWER"', "pads = [1, 1, 0, 0]")
+        parse(re.sub("LOWER|UPPER", pads, graph), opset=19, **weights)
+        for pads in (r'auto_pad = "SAME_\g<0>"', lambda side: f"pads = {explicit[side[0]]}")
     )
     x, places = uniform(1, 1, 7, 6), 3 * np.arange(42).reshape(1, 1, 7, 6)
     assert_matches_reference(model, device, x, places, reference=spelled_out)
