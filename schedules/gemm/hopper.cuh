@@ -341,11 +341,12 @@ struct Hopper {
     _Pragma("unroll 1")
     for (int step = 0; step < steps; ++step, at.next()) {
       const auto scales = next;
-      next = fetch(min(step + 1, steps - 1));
       const u32 stage = acquire(at);
       RF_EACH(i, kBlocks) {
         f32 partial[1][B::kRows / 2];
         start_products(partial, stage, row + 64 * i, false, multiply);
+        // Behind the products, since the wait for a stage would queue behind these loads.
+        if (i == 0) next = fetch(min(step + 1, steps - 1));
         wait_for_products<0>(partial);
         if (i + 1 == kBlocks) release(at.stage);
         RF_EACH(j, B::kRows / 2)
