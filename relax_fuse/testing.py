@@ -32,7 +32,7 @@ def assert_fused(
         quiet=True,
         out_of_range=out_of_range,
     )
-    if not (result.ok and result.decided):
+    if not result.ok:
         details = [finding.details for finding in result.findings]
         raise AssertionError("\n".join([str(result), *details]).rstrip())
     made = [kernel.kind for kernel in result.report.kernels]

@@ -42,9 +42,10 @@ class Comparison:
     first: Element | None = None
     # A difference of shape, dtype or structure, after which values are not compared.
     malformed: str = ""
-    max_error: float = 0.0
+    # Like the next, over the elements that were judged; None if there are none.
+    max_error: float | None = None
     # The greatest error as a share of its element's tolerance; above 1 is wrong.
-    share_of_bound: float = 0.0
+    share_of_bound: float | None = None
     # Elements for which the reference allows so much that agreeing with it means little.
     undecided: int = 0
     # How many of the reference's elements are neither NaN nor infinite, if it is a tensor.
@@ -85,12 +86,13 @@ def first_element(actual: Array, expected: Bounded, wrong: Array) -> Element:
     )
 
 
-def _undecided(expected: Bounded) -> int:
+def vague(expected: Bounded) -> Array:
+    """Which elements may be so far off that agreeing with the reference means little."""
     if expected.is_exact:
-        return 0
-    vague = np.maximum(scale_of(expected) / 2, 2.0**-10)
+        return np.broadcast_to(False, expected.shape)
+    far = np.maximum(scale_of(expected) / 2, 2.0**-10)
     floor = 4 * ulp(scale_of(expected), expected.dtype) if is_float(expected.dtype) else 1
-    return int(np.count_nonzero(expected.radius > np.maximum(vague, floor)))
+    return np.asarray(expected.radius > np.maximum(far, floor))
 
 
 def _compare_values(name: str, actual: Array, expected: Bounded) -> Comparison:
@@ -98,14 +100,17 @@ def _compare_values(name: str, actual: Array, expected: Bounded) -> Comparison:
     error = np.abs(actual.astype("float64") - expected.value.astype("float64"))
     error = np.where(np.isfinite(error) & ~expected.unbounded, error, np.where(wrong, np.inf, 0.0))
     share = np.where(error > 0, error / expected.radius, 0.0)
+    share = np.where(np.isnan(share), np.inf, share)
+    judged = wrong | ~vague(expected)
+    is_known = judged.any() or not actual.size
     return Comparison(
         name,
         size=actual.size,
         wrong=int(np.count_nonzero(wrong)),
         first=first_element(actual, expected, wrong) if wrong.any() else None,
-        max_error=float(error.max(initial=0)),
-        share_of_bound=float(np.where(np.isnan(share), np.inf, share).max(initial=0)),
-        undecided=_undecided(expected),
+        max_error=float(error.max(initial=0, where=judged)) if is_known else None,
+        share_of_bound=float(share.max(initial=0, where=judged)) if is_known else None,
+        undecided=actual.size - int(np.count_nonzero(judged)),
         finite=int(np.count_nonzero(np.isfinite(expected.value))),
     )
 
@@ -132,7 +137,7 @@ def _compare(name: str, actual: Any, expected: Any) -> Iterator[Comparison]:
         else:
             yield _compare_values(name, actual, expected)
     elif _describe(actual) == _describe(expected) or (np.isscalar(actual) and actual == expected):
-        yield Comparison(name, size=1)
+        yield Comparison(name, size=1, max_error=0.0, share_of_bound=0.0)
     elif not (actual is None and expected == ()):
         yield Comparison(name, malformed=f"is {_describe(actual)}, expected {_describe(expected)}")
 

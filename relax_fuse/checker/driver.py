@@ -63,7 +63,9 @@ def _after_a_stray(program: str) -> tuple[str, ...]:
 
 def _undecided_if_blank(output: Comparison) -> Comparison:
     """Nearly any wrong program would give the same NaNs and infinities."""
-    return replace(output, undecided=output.size) if output.finite == 0 else output
+    if output.finite != 0 or not output.ok or not output.size:
+        return output
+    return replace(output, undecided=output.size, max_error=None, share_of_bound=None)
 
 
 def _not_run(outcomes: Sequence[Outcome]) -> tuple[str, ...]:

@@ -3,6 +3,7 @@
 import json
 import math
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -61,7 +62,8 @@ class Result:
 
     @property
     def ok(self) -> bool:
-        return not self.findings
+        """Whether the verdict is PASS."""
+        return self.verdict == "PASS"
 
     @property
     def decided(self) -> bool:
@@ -70,11 +72,15 @@ class Result:
         for row in self.rows:
             for output in row.outputs:
                 margins[row.program, output.output] += output.size - 2 * output.undecided
-        return min(margins.values(), default=0) >= 0 or not self.ok
+        return min(margins.values(), default=0) >= 0 or bool(self.findings)
 
     @property
     def verdict(self) -> str:
-        return "FAIL" if not self.ok else "PASS" if self.decided else "UNDECIDED"
+        return "FAIL" if self.findings else "PASS" if self.decided else "UNDECIDED"
+
+    @property
+    def exit_status(self) -> int:
+        return {"PASS": 0, "FAIL": 1, "UNDECIDED": 4}[self.verdict]
 
     def __bool__(self) -> bool:
         return self.ok
@@ -91,11 +97,12 @@ class Result:
         return "\n".join([*lines, f"{self.verdict}: {self._summary()}"])
 
     def _table(self) -> list[str]:
-        cells = [["sizes", "program", "kernels", "max error", "tolerance used", "result"]]
+        cells = [["sizes", "program", "kernels", "max error", "tolerance used", "not judged"]]
+        cells[0].append("result")
         for row in self.rows:
-            compared = [output for output in row.outputs if not output.malformed]
-            error = max((output.max_error for output in compared), default=None)
-            share = max((output.share_of_bound for output in compared), default=None)
+            error = _greatest(output.max_error for output in row.outputs)
+            share = _greatest(output.share_of_bound for output in row.outputs)
+            unjudged = sum(output.undecided for output in row.outputs)
             cells.append(
                 [
                     _sizes(row.sizes),
@@ -103,21 +110,22 @@ class Result:
                     str(len(row.kernels)) if row.outputs else "-",
                     "-" if error is None else f"{error:.3g}",
                     "-" if share is None or share == math.inf else _share(share),
+                    f"{unjudged} of {sum(out.size for out in row.outputs)}" if unjudged else "",
                     row.status if row.status in ("ok", "undecided") else row.status.upper(),
                 ]
             )
-        if not any(row.sizes for row in self.rows):
-            cells = [line[1:] for line in cells]
-        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        return ["  ".join(map(str.ljust, line, widths)).rstrip() for line in cells]
+        columns = [column for column in zip(*cells, strict=True) if any(column[1:])]
+        widths = [max(map(len, column)) for column in columns]
+        lines = zip(*columns, strict=True)
+        return ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
 
     def _summary(self) -> str:
-        if not self.ok:
+        if self.findings:
             wrong = dict.fromkeys(finding.program for finding in self.findings)
             return f"{' and '.join(wrong)} {'is' if len(wrong) == 1 else 'are'} wrong"
         if not self.decided:
             return (
-                "nothing is wrong, but a fault could hide in an output that is nowhere finite, or "
+                "a fault could hide in an output that is nowhere finite, or "
                 "that rounding may move far; check a smaller part of the graph, or give inputs"
             )
         if self.pipeline == "unfused":
@@ -139,6 +147,10 @@ class Result:
             "not_run": self.not_run,
         }
         return json.dumps(_portable(record), indent=2, allow_nan=False)
+
+
+def _greatest(numbers: Iterable[float | None]) -> float | None:
+    return max((number for number in numbers if number is not None), default=None)
 
 
 def _sizes(sizes: dict[str, int]) -> str:

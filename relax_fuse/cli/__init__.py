@@ -21,7 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="relax-fuse",
         description="Fuses Relax graphs into fast GPU kernels, and checks that they are right.",
         epilog="Exit status: 0 all is well, 1 a program is wrong, 2 bad usage or input, "
-        "3 a bug in relax-fuse.",
+        "3 a bug in relax-fuse, 4 a check could not decide.",
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in _COMMANDS:

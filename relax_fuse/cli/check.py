@@ -26,4 +26,4 @@ def run(args: argparse.Namespace) -> int:
         )
     if not (world := distributed.current()) or world.rank == 0:
         print(result.to_json() if args.json else result, flush=True)
-    return 0 if result.ok else 1
+    return result.exit_status

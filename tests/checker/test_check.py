@@ -163,7 +163,9 @@ def test_pointwise_fusion_must_not_change_a_bit(monkeypatch):
 def test_bounds_that_say_nothing_are_not_a_pass(device):
     mod = module(lambda x: op.sin(op.exp(x) * relax.const(1e9)), uniform(16))
     result = check(mod, device=device, quiet=True)
-    assert result.ok and result.verdict == "UNDECIDED"
+    assert not result.ok and not result and result.verdict == "UNDECIDED"
+    assert result.exit_status == 4 and json.loads(result.to_json())["ok"] is False
+    assert str(result).splitlines()[4].split()[2:] == ["-", "-", "16", "of", "16", "undecided"]
     with pytest.raises(AssertionError, match="UNDECIDED"):
         assert_fused(mod, device=device)
 

@@ -114,3 +114,10 @@ def test_a_reader_that_leaves_early_is_no_bug():
         command = [sys.executable, "-m", "relax_fuse", "bench", "--list"]
         result = subprocess.run(command, stdout=output, stderr=subprocess.PIPE)
     assert (result.returncode, result.stderr) == (141, b"")
+
+
+def test_a_check_that_decides_nothing_has_a_status_of_its_own(device, tmp_path, capsys):
+    path = tmp_path / "graph.py"
+    path.write_text(module(lambda x: relax.op.log(-relax.op.exp(x)), uniform(8)).script())
+    assert main(["check", str(path), "--device", device, "--json"]) == 4
+    assert json.loads(capsys.readouterr().out)["rows"][0]["outputs"][0]["max_error"] is None

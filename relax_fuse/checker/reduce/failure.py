@@ -67,7 +67,7 @@ class Subject:
             guard=self.guard,
             out_of_range=self.out_of_range,
         )
-        if result.ok:
+        if not result.findings:
             return result, None
         finding = next((f for f in result.findings if f.program != "unfused"), result.findings[0])
         statuses = [row.status for row in result.rows if row.program == finding.program]

@@ -55,7 +55,7 @@ if __name__ == "__main__":
     pipeline = {pipeline}
     target = {target!r}
     result = relax_fuse.check(Module, inputs, pipeline=pipeline, target=target{options})
-    raise SystemExit(0 if result.ok else 1)
+    raise SystemExit(result.exit_status)
 """
 
 
