@@ -70,7 +70,7 @@ def build(mod: tvm.IRModule, target: Target) -> Executable:
         if kernels.functions:
             cuda = _generate_cuda(kernels, target)
         emulated = library.build(cuda, kernels, target, tools)
-        host_library = codegen_build(host_mod, target.host)
+        host_library = _compile_host(host_mod, target.host, tools)
         host_library.import_module(tvm_ffi.load_module(str(emulated)))
     constants = dict(attrs.get("const_name_to_constant", {}))
     linked = relax_api.VMLink(builder, target, host_library, [], constants)
@@ -86,6 +86,13 @@ def share_memory(key: tvm.runtime.Tensor, regions: Iterable[tuple[int, int]]) ->
     runtime.emu_unshare(key.data_ptr())
     for address, size in regions:
         runtime.emu_share(key.data_ptr(), address, size)
+
+
+def _compile_host(mod: tvm.IRModule, host: Target, tools: toolchain.Toolchain) -> tvm_ffi.Module:
+    # Host code only launches kernels, so optimising it costs far more than it saves. TVM's JIT
+    # always does, whatever the target says; an object file is made as the target asks.
+    unoptimised = Target({**host.export(), "opt-level": 0})
+    return tools.load_object(codegen_build(mod, unoptimised).write_to_file)
 
 
 def _generate_cuda(kernels: tvm.IRModule, target: Target) -> str:

@@ -48,9 +48,10 @@ def build(cuda: str, kernels: tvm.IRModule, target: Target, toolchain: Toolchain
     ]
     head, tail = f"#define EMU_WARP_SIZE {hardware.warp_size}\n", "\n" + "".join(exports)
 
-    def translated() -> str:
+    def translated() -> tuple[str, str]:
         preprocessed = toolchain.preprocess(source.mark_includes(cuda), macros)
-        return head + source.translate(preprocessed, hardware.arch) + tail
+        header, body = source.translate(preprocessed, hardware.arch)
+        return f'{head}#include "{header}"\n', body + tail
 
     return toolchain.build_module(f"{macros}{head}{cuda}{tail}", translated)
 

@@ -37,16 +37,16 @@ def mark_includes(cuda: str) -> str:
     return '#line 1 "kernels.cu"\n' + _INCLUDE.sub(rf'{_HEADER_MARK} "\1"', cuda)
 
 
-def translate(preprocessed: str, arch: int) -> str:
-    """Host C++ for CUDA that went through `mark_includes` and the preprocessor, line for line."""
+def translate(preprocessed: str, arch: int) -> tuple[str, str]:
+    """The header that it needs and host C++, line for line, for CUDA that went through
+    `mark_includes` and the preprocessor."""
     mark = re.compile(rf'{_HEADER_MARK} "(.*)"')
     headers = set(mark.findall(preprocessed))
     if unknown := sorted(headers - _COVERED_HEADERS):
         what = "nvcuda::wmma (mma.h)" if "mma.h" in unknown else f"the header {unknown[0]}"
         raise UnsupportedInstruction(f"the emulator has no model of {what}")
-    prelude = "cuda_narrow.h" if headers & _NARROW_HEADERS else "cuda.h"
-    body = _translate_asm(_translate_shared(mark.sub("", preprocessed)), arch)
-    return f'#include "{prelude}"\n{body}'
+    header = "cuda_narrow.h" if headers & _NARROW_HEADERS else "cuda.h"
+    return header, _translate_asm(_translate_shared(mark.sub("", preprocessed)), arch)
 
 
 def _tokens(text: str, start: int) -> Iterator[tuple[re.Match[str], int]]:

@@ -14,7 +14,7 @@ import shutil
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import tvm_ffi.libinfo
@@ -56,7 +56,7 @@ class Toolchain:
         self._command = list(command)
         macros = self._run(["-dM", "-E"], "")
         self.is_clang = "__clang__" in macros
-        self._module_flags = [*_COMMON_FLAGS, *_MODULE_FLAGS]
+        self._module_flags = [*_COMMON_FLAGS, *_MODULE_FLAGS, f"-I{_HERE / 'include'}"]
         self._module_flags += _CLANG_FLAGS if self.is_clang else _GCC_FLAGS
         own_files = [f for f in sorted(_HERE.rglob("*")) if f.suffix in (".py", ".h", ".cc")]
         self._emulator = _digest(*(file.read_text() for file in own_files))
@@ -76,23 +76,55 @@ class Toolchain:
     def preprocess(self, source: str, macros: dict[str, int]) -> str:
         return self._run(["-std=c++17", "-E", *(f"-D{k}={v}" for k, v in macros.items())], source)
 
-    def build_module(self, key: str, make_source: Callable[[], str]) -> Path:
-        """The shared library of `make_source()`, which is not called if `key` is in the cache."""
+    def build_module(self, key: str, make_source: Callable[[], tuple[str, str]]) -> Path:
+        """A shared library. Unless `key` is in the cache, `make_source` is asked for its prelude,
+        which many modules share, and the rest of its text."""
         library = self._directory / f"{_digest(self._emulator, key)}.so"
         if not _touch(library):
             with tempfile.TemporaryDirectory(dir=self._directory) as scratch:
                 code, linked = Path(scratch, "module.o"), Path(scratch, "module.so")
-                include = f"-I{_HERE / 'include'}"
-                self._run([*self._module_flags, include, "-c", "-o", str(code)], make_source())
+                prelude, body = make_source()
+                flags = [*self._module_flags, "-include", str(self._header_of(prelude))]
+                self._run([*flags, "-c", "-o", str(code)], body)
                 inputs = [str(code), str(self._runtime_path), "-lm", "-lc", "-lgcc"]
                 self._run([*_LINK_FLAGS, "-o", str(linked), *inputs])
                 linked.replace(library)
         return library
 
-    def _build_runtime(self) -> Path:
-        library = self._directory / "runtime.so"
+    def load_object(self, write_object: Callable[[str], None]) -> tvm_ffi.Module:
+        """Links and loads the object file that `write_object` puts at the path that it is given.
+
+        It is never cached, since a library remembers where it found the functions that it calls.
+        """
+        with tempfile.TemporaryDirectory(dir=self._directory) as scratch:
+            code, linked = f"{scratch}/host.o", f"{scratch}/host.so"
+            write_object(code)
+            self._run(["-shared", "-nostdlib", "-o", linked, code, "-lgcc"])
+            return tvm_ffi.load_module(linked, keep_module_alive=False)
+
+    def _header_of(self, prelude: str) -> Path:
+        """A header of this text, which g++ finds precompiled. clang++ would refuse such a file
+        once the time stamp of any header in it has changed."""
+        header = self._directory / f"{_digest(self._emulator, prelude)}.h"
+        precompiled = header.with_suffix(".h.gch")
+        with self._locked():
+            if not _touch(header):
+                header.write_text(prelude)
+            if not self.is_clang and not _touch(precompiled):
+                partial = precompiled.with_suffix(".partial")
+                self._run([*self._module_flags, "-x", "c++-header", str(header), f"-o{partial}"])
+                partial.replace(precompiled)
+        return header
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
         with open(self._directory / "lock", "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+
+    def _build_runtime(self) -> Path:
+        library = self._directory / "runtime.so"
+        with self._locked():
             if not _touch(library):
                 parts = sorted((_HERE / "runtime").glob("*.cc"))
                 unit = "".join(f'#include "{part}"\n' for part in parts)
@@ -191,7 +223,7 @@ def _touch(path: Path) -> bool:
 def _evict_unused(cache: Path) -> None:
     # Fuzzing leaves a library for each graph. Another process may be evicting too.
     oldest = time.time() - _UNUSED_SECONDS
-    for library in cache.glob("*/*.so"):
+    for file in cache.glob("*/*.*"):
         with contextlib.suppress(FileNotFoundError):
-            if library.stat().st_mtime < oldest:
-                library.unlink()
+            if file.stat().st_mtime < oldest:
+                file.unlink()

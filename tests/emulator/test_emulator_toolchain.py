@@ -52,7 +52,13 @@ def test_a_cache_that_cannot_be_written(monkeypatch, tmp_path):
 
 def test_a_module_is_compiled_once(monkeypatch):
     build()
-    monkeypatch.setattr(subprocess, "run", lambda *_, **__: pytest.fail("the compiler ran again"))
+    run = subprocess.run
+
+    def only_link(command, **options):
+        assert options["input"] is None, "the compiler ran again"
+        return run(command, **options)
+
+    monkeypatch.setattr(subprocess, "run", only_link)
     np.testing.assert_array_equal(build()(X), X[np.arange(64) ^ 62])
 
 
