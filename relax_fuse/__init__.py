@@ -4,8 +4,9 @@ from . import extend, ops, schedules, transform
 from .checker import check
 from .frontend.onnx import from_onnx
 from .frontend.pytorch import from_torch
-from .pipeline import explain, get_pipeline, legalize_passes
+from .pipeline import get_pipeline, legalize_passes
 from .runner import run
+from .runner.explanation import explain
 from .runner.library import build_library
 
 __all__ = [

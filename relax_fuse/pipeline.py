@@ -12,8 +12,6 @@ from tvm.relax.backend.cuda import pipeline as stock
 from tvm.s_tir.dlight.base import ScheduleRule
 from tvm.target import Target
 
-from .errors import UsageError
-from .report import Report, read_report
 from .target.options import resolve_target
 from .threads import compiling
 from .transform import (
@@ -52,6 +50,19 @@ def legalize_passes(
     ]
 
 
+def lowering_passes(target: Target) -> list[Pass]:
+    """From calls of scheduled PrimFuncs to the VM's form."""
+    passes = [
+        RequireShapes(),
+        relax.transform.ToNonDataflow(),
+        relax.transform.RemovePurityChecking(),
+        relax.transform.CallTIRRewrite(),
+    ]
+    for finalize in stock.finalize_passes(target):
+        passes += [finalize, *[RoundUpStorage()] * (finalize.info.name == "LowerAllocTensor")]
+    return passes
+
+
 def get_pipeline(target: Target | str | None, **options: Any) -> Pass:
     """The whole pipeline, for `tvm.compile(mod, target, relax_pipeline=...)`.
 
@@ -66,26 +77,10 @@ def get_pipeline(target: Target | str | None, **options: Any) -> Pass:
         rules: dlight rules, which are offered each op and PrimFunc before anything is fused.
     """
     resolved = resolve_target(target)
-    passes = [
-        *legalize_passes(resolved, **options),
-        RequireShapes(),
-        relax.transform.ToNonDataflow(),
-        relax.transform.RemovePurityChecking(),
-        relax.transform.CallTIRRewrite(),
-    ]
-    for finalize in stock.finalize_passes(resolved):
-        passes += [finalize, *[RoundUpStorage()] * (finalize.info.name == "LowerAllocTensor")]
+    passes = [*legalize_passes(resolved, **options), *lowering_passes(resolved)]
 
     def transform(mod: tvm.IRModule, _: Any) -> tvm.IRModule:
         with compiling(), resolved:
             return tvm.transform.Sequential(passes)(mod)
 
     return tvm.transform.module_pass(transform, opt_level=0, name="relax_fuse.pipeline")
-
-
-@compiling()
-def explain(mod: tvm.IRModule, target: Target | str | None = None, **options: Any) -> Report:
-    """The kernels that `mod` compiles to, and what was left unfused and why."""
-    if not isinstance(mod, tvm.IRModule):
-        raise UsageError(f"explain takes an IRModule, not a {type(mod).__name__}")
-    return read_report(tvm.transform.Sequential(legalize_passes(target, **options))(mod))

@@ -7,12 +7,14 @@ import tvm
 
 from .checker import check
 from .report import Report
+from .runner.explanation import explain
 
 
 def assert_fused(
     mod: tvm.IRModule,
     inputs: Sequence[Any] | None = None,
     *,
+    pipeline: Any = "fused",
     kernels: int | Sequence[str] | None = None,
     device: str = "auto",
     target: tvm.target.Target | str | None = None,
@@ -20,12 +22,14 @@ def assert_fused(
 ) -> Report:
     """Asserts that `mod` gives the right values when fused, and that it fuses as `kernels` says.
 
-    `kernels` is a count, or the kinds of the kernels in launch order. Returns the report.
+    `kernels` is a count, or the kinds of the kernels in launch order. `pipeline` may be a pass of
+    your own, which ours then follow. Returns the report.
     """
     __tracebackhide__ = True
     result = check(
         mod,
         inputs,
+        pipeline=pipeline,
         device=device,
         target=target,
         isolate=False,
@@ -33,13 +37,12 @@ def assert_fused(
         out_of_range=out_of_range,
     )
     if not result.ok:
-        details = [finding.details for finding in result.findings]
+        details = [finding.details for finding in result.findings if finding.kind != "compile"]
         raise AssertionError("\n".join([str(result), *details]).rstrip())
-    made = [kernel.kind for kernel in result.report.kernels]
+    report = result.report or explain(mod, target, pipeline=pipeline)
+    made = [kernel.kind for kernel in report.kernels]
     if kernels is not None and (
         len(made) != kernels if isinstance(kernels, int) else made != list(kernels)
     ):
-        raise AssertionError(
-            f"expected kernels {kernels}, got {len(made)}: {made}\n{result.report}"
-        )
-    return result.report
+        raise AssertionError(f"expected kernels {kernels}, got {len(made)}: {made}\n{report}")
+    return report

@@ -20,6 +20,7 @@ from relax_fuse.threads import holding_off_forks
 from relax_fuse.transform.collective_limits import collectives_of
 
 from . import dump as dumps
+from .blame import first_wrong_pass
 from .compare import Comparison, compare, compare_bits
 from .execution import Job, Outcome, Run, program_name
 from .isolation import execute
@@ -122,6 +123,7 @@ class _Checker:
             report=outcomes[tested].report,
             guarded=outcomes[tested].guarded,
             not_run=() if self._findings else _not_run(list(outcomes.values())),
+            passes=tuple(each.name for each in outcomes[tested].passes if not each.is_added),
         )
 
     def _enclose(self, job: Job) -> list[Any]:
@@ -170,12 +172,34 @@ class _Checker:
                 ops = source_ops(kernels[-1], outcome.report, trial.outline.steps)
                 culprit = Culprit(kernels[-1], ops)
             self._findings[name] = Finding(
-                name, status, failure.message, trial.sizes, culprit, failure.details
+                name,
+                status,
+                failure.message,
+                trial.sizes,
+                culprit,
+                failure.details,
+                failure.in_pass,
             )
         elif status == "mismatch":
             message = "; ".join(str(output) for output in outputs if not output.ok)
             culprit = None if self._lean else self._localise(name, trial, outcome.report)
             self._findings[name] = Finding(name, status, message, trial.sizes, culprit)
+        if status in ("mismatch", "fault") and not self._lean and "unfused" not in self._findings:
+            in_pass = self._blame(self._jobs[name], trial, outcome)
+            self._findings[name] = replace(self._findings[name], in_pass=in_pass)
+
+    def _blame(self, job: Job, trial: Trial, outcome: Outcome) -> str:
+        # Other ranks would not join in, and a fault on a GPU ends all work in its process.
+        if collectives_of(job.mod) or (job.device == "cuda" and outcome.runs[-1].failure):
+            return ""
+        job = replace(job, dump=None, guard=False, out_of_range=self._jobs["unfused"].out_of_range)
+
+        def is_wrong(step: int) -> bool | None:
+            partway = {program_name(job.pipeline): replace(job, step=step)}
+            found = _Checker(partway, [trial], lean=True, **self._execution).run().findings
+            return None if found and found[0].kind not in ("mismatch", "fault") else bool(found)
+
+        return first_wrong_pass(outcome.passes, is_wrong)
 
     def _localise(self, name: str, trial: Trial, report: Any) -> Culprit | None:
         job = replace(
@@ -218,17 +242,18 @@ def screen(
     timeout: float,
     guard: bool,
     out_of_range: str,
+    lean: bool = True,
 ) -> Result:
     """`check` for those who check thousands, on a device and a target that are already resolved.
 
-    It runs the unfused program only where its bits say more than the reference, localises nothing,
-    and with `isolate` leaves the GPU alone in this process, which may therefore be a fork.
+    If `lean`, it runs the unfused program only where its bits say more than the reference, and
+    localises nothing. With `isolate` it leaves the GPU alone in this process, which may be a fork.
     """
     if collectives_of(mod):
         raise UsageError("a module with collectives can be checked, but not reduced")
     trials = [given(mod, inputs) for inputs in input_sets]
     jobs = _jobs(mod, pipeline, device, target, guard, out_of_range)
-    return _Checker(jobs, trials, lean=True, isolate=isolate, timeout=timeout).run()
+    return _Checker(jobs, trials, lean=lean, isolate=isolate, timeout=timeout).run()
 
 
 @holding_off_forks()

@@ -2,13 +2,13 @@
 
 import re
 from pathlib import Path
-from typing import Any
-
-import tvm
 
 from relax_fuse.errors import UsageError
+from relax_fuse.runner.library import constant_bytes
+from relax_fuse.runner.pass_trace import Change
 
 _OURS = re.compile(r"\d{3,}_[\w.]*\.py|kernels\.cu")
+_LONGEST_NAME, _MOST_CONSTANT_BYTES = 60, 2**20
 
 
 def prepare(directory: Path) -> Path:
@@ -31,46 +31,8 @@ def keep(path: Path, text: str) -> None:
         raise UsageError(f"cannot dump to {path}: {error.strerror}") from None
 
 
-@tvm.instrument.pass_instrument
-class _Writer:
-    def __init__(self, directory: Path) -> None:
-        self._directory = directory
-        self._count = 0
-        self._last = ""
-
-    def write(self, mod: tvm.IRModule, name: str) -> None:
-        text = mod.script()
-        if text != self._last:
-            path = self._directory / f"{self._count:03}_{re.sub(r'[^A-Za-z0-9_.]', '_', name)}.py"
-            keep(path, text + "\n")
-            self._count, self._last = self._count + 1, text
-
-    def run_after_pass(self, mod: tvm.IRModule, info: Any) -> None:
-        # Passes run others on scraps of TIR, which are no step of the module.
-        if any(isinstance(f, tvm.relax.Function) for f in mod.functions.values()):
-            self.write(mod, info.name)
-
-
-def instrumented(instrument: Any) -> tvm.transform.PassContext:
-    """The current context, with one more instrument."""
-    context = tvm.transform.PassContext.current()
-    return tvm.transform.PassContext(
-        context.opt_level,
-        list(context.required_pass),
-        list(context.disabled_pass),
-        [*context.instruments, instrument],
-        dict(context.config),
-    )
-
-
-def dumping(pipeline: Any, directory: Path) -> Any:
-    """`pipeline`, writing the module into `directory` after each pass that changes it."""
-
-    @tvm.transform.module_pass(opt_level=0, name="Dump")
-    def run(mod: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
-        writer = _Writer(directory)
-        writer.write(mod, "input")
-        with instrumented(writer):
-            return pipeline(mod)
-
-    return run
+def keep_step(directory: Path, step: int, change: Change) -> None:
+    name = re.sub(r"[^\w.]", "_", change.by.name)[:_LONGEST_NAME]
+    # With its constants, so that the file can be checked in its turn.
+    text = change.result.script(show_meta=constant_bytes(change.result) <= _MOST_CONSTANT_BYTES)
+    keep(directory / f"{step:03}_{name}.py", text + "\n")

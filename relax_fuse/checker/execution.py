@@ -1,9 +1,9 @@
 """Builds and runs the program under test, and turns what goes wrong into data."""
 
 import traceback
-from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +14,12 @@ from relax_fuse import runner
 from relax_fuse.emulator import KernelFault, UnsupportedInstruction
 from relax_fuse.errors import UsageError
 from relax_fuse.guard.findings import GuardFinding
-from relax_fuse.report import Report, read_report
+from relax_fuse.report import read_report
+from relax_fuse.runner.pass_trace import PassPath, PassTrace
+from relax_fuse.runner.pipelines import Finish
 from relax_fuse.transform import GuardInstrument
 
-from .dump import dumping, instrumented, keep
+from .dump import keep, keep_step
 
 Event = tuple[str, Any]
 
@@ -39,6 +41,8 @@ class Job:
     # Watch the pipeline with the static guard. Ours guard themselves.
     guard: bool = False
     out_of_range: str = "trap"
+    # Take the module from this step of the pipeline, and let our unfused one do the rest.
+    step: int | None = None
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,7 @@ class RunFailure:
     kind: str  # "compile", "fault", "error", "crash" or "hang"
     message: str
     details: str = ""
+    in_pass: str = ""
 
 
 @dataclass(frozen=True)
@@ -73,6 +78,8 @@ class Outcome:
     # Of our own pipelines only.
     report: Any = None
     guarded: tuple[GuardFinding, ...] = ()
+    # Those that changed the module.
+    passes: tuple[PassPath, ...] = ()
 
 
 def _failure(kind: str, error: Exception) -> RunFailure:
@@ -114,33 +121,30 @@ def _run(program: Any, inputs: Sequence[Any], trace: bool) -> Run:
         return Run(None, tuple(launches), _failure(kind, error))
 
 
-def _report_of(lowered: tvm.IRModule) -> Report:
-    """By now the module also calls the host functions that work out its shapes."""
-    report = read_report(lowered)
-    kernels = [
-        k
-        for k in report.kernels
-        if k.kind == "collective" or not lowered[k.name].attrs.get("tirx.is_host_func")
-    ]
-    return Report(kernels, report.declined)
-
-
-def events(job: Job) -> Iterator[Event]:
+def events(job: Job, entered: Callable[[PassPath], None] = lambda _: None) -> Iterator[Event]:
     """Progress is reported as it is made, so that a crash loses nothing that came before it."""
+    trace = PassTrace()
+    trace.entered = entered
+    if job.dump:
+        trace.changed = partial(keep_step, job.dump)
     try:
         pipeline = runner.resolve_pipeline(job.pipeline, job.target, job.out_of_range)
         guard = GuardInstrument(strict=False)
-        with job.target, instrumented(guard) if job.guard else nullcontext():
-            lowered = (dumping(pipeline, job.dump) if job.dump else pipeline)(job.mod.clone())
+        with job.target:
+            lowered = trace.run(pipeline, job.mod, *[guard] * job.guard)
+        yield "passes", tuple(change.by for change in trace.changes[1:])
         yield "guarded", tuple(guard.findings)
-        if job.pipeline in runner.OUR_PIPELINES:
-            yield "report", _report_of(lowered)
+        if job.step is not None:
+            finish = Finish(job.target, fuse=False, out_of_range=job.out_of_range)
+            lowered = finish(trace.changes[job.step].result)
+        elif job.pipeline in runner.OUR_PIPELINES:
+            yield "report", read_report(lowered)
         done = tvm.transform.module_pass(lambda *_: lowered, opt_level=0, name="Lowered")
         program = runner.build(job.mod, pipeline=done, device=job.device, target=job.target)
         if job.dump:
             keep(job.dump / "kernels.cu", program.cuda_source)
     except Exception as error:
-        yield "run", Run(failure=_failure("compile", error))
+        yield "run", Run(failure=replace(_failure("compile", error), in_pass=trace.culprit()))
         return
     yield "built", None
     for inputs in job.input_sets:
@@ -155,6 +159,8 @@ def outcome_of(progress: Iterator[Event]) -> Outcome:
     for kind, payload in progress:
         if kind == "report":
             outcome.report = payload
+        elif kind == "passes":
+            outcome.passes = payload
         elif kind == "guarded":
             outcome.guarded = payload
         elif kind == "run":

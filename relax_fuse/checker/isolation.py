@@ -3,6 +3,7 @@
 import atexit
 import os
 import threading
+import time
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -15,29 +16,38 @@ from relax_fuse.errors import UsageError
 from relax_fuse.target.hardware import default_sm_count
 
 from .execution import Event, Job, Outcome, Run, RunFailure, events, outcome_of
-from .workers import Worker, WorkerDied
+from .workers import Worker, WorkerDied, reply_at_once
 
 
 def _answer(job: Job) -> Iterator[Event]:
     try:
-        yield from events(job)
+        yield from events(job, lambda running: reply_at_once(("entered", str(running))))
     except UsageError as error:
         yield "refused", str(error)
     yield "done", None
 
 
 def _listen(worker: Worker, timeout: float) -> Iterator[Event]:
-    stage = "compiling"
+    stage, running, deadline = "compiling", "", time.monotonic() + timeout
     try:
-        while (event := worker.receive(timeout))[0] != "done":
+        while (event := worker.receive(max(deadline - time.monotonic(), 0)))[0] != "done":
             if event[0] == "refused":
                 raise UsageError(event[1])
-            stage = "running" if event[0] == "built" else stage
+            if event[0] == "entered":
+                running = event[1]
+                if time.monotonic() > deadline:  # A pipeline may run passes without end.
+                    worker.stop()
+                    raise TimeoutError
+                continue
+            stage, running = "running" if event[0] == "built" else stage, ""
             yield event
+            deadline = time.monotonic() + timeout
+        return
     except WorkerDied as how:
-        yield "run", Run(failure=RunFailure("crash", f"the process {how} while {stage}"))
+        failure = RunFailure("crash", f"the process {how} while {stage}")
     except TimeoutError:
-        yield "run", Run(failure=RunFailure("hang", f"still {stage} after {timeout:g} s"))
+        failure = RunFailure("hang", f"still {stage} after {timeout:g} s")
+    yield "run", Run(failure=replace(failure, in_pass=running))
 
 
 def _in_fork(job: Job, timeout: float) -> Outcome:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import textwrap
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
@@ -11,6 +12,7 @@ from relax_fuse.guard.findings import GuardFinding
 
 from .compare import Comparison
 from .localise import Culprit
+from .tracebacks import without_plumbing
 
 
 @dataclass(frozen=True)
@@ -25,10 +27,15 @@ class Finding:
     sizes: dict[str, int]
     culprit: Culprit | None = None
     details: str = ""
+    # The pass that raised, died or hung, or after which the module first computes something else.
+    in_pass: str = ""
 
     def __str__(self) -> str:
         at = f" at {_sizes(self.sizes)}" if self.sizes else ""
         text = f"{self.program}{at}: {self.message}"
+        if self.in_pass:
+            is_late = self.kind in ("mismatch", "fault")
+            text += f"\n  {'first wrong' if is_late else 'in the'} pass: {self.in_pass}"
         return f"{text}\n  first wrong kernel: {self.culprit}" if self.culprit else text
 
 
@@ -59,6 +66,8 @@ class Result:
     guarded: tuple[GuardFinding, ...] = ()
     # Kernels that no set of inputs reached: in a branch, or in a function that main does not call.
     not_run: tuple[str, ...] = ()
+    # The passes that changed the module, less those that we put around a user's.
+    passes: tuple[str, ...] = ()
 
     @property
     def ok(self) -> bool:
@@ -88,7 +97,14 @@ class Result:
     def __str__(self) -> str:
         device = "CPU emulator (no GPU used)" if self.device == "emulator" else "GPU"
         lines = [f"device: {device}, compiled for {self.target}", "", *self._table(), ""]
-        lines += [str(finding) for finding in self.findings]
+        for finding in self.findings:
+            lines.append(str(finding))
+            if finding.kind == "compile" and "  File " in (
+                kept := without_plumbing(finding.details)
+            ):
+                lines.append(textwrap.indent(kept, "  "))
+        if not self.passes and not self.findings:
+            lines.append(f"{self.pipeline} left the module as it was, so this says little of it")
         lines += [f"guard: {finding}" for finding in self.guarded if finding.is_fault]
         if doubtful := dict.fromkeys(f.function for f in self.guarded if not f.is_fault):
             lines.append(f"guard: undecided in {', '.join(doubtful)}; --json says why")
@@ -145,6 +161,7 @@ class Result:
             "findings": [asdict(finding) for finding in self.findings],
             "guard": [asdict(finding) for finding in self.guarded],
             "not_run": self.not_run,
+            "passes": self.passes,
         }
         return json.dumps(_portable(record), indent=2, allow_nan=False)
 

@@ -33,6 +33,8 @@ _PR_SET_PDEATHSIG = 1
 _DESCRIPTOR = 3
 #: A process never unloads the programs that it has built, so workers are replaced now and then.
 _TASKS_PER_WORKER = 250
+#: In a worker, its end of the pipe.
+_parent: Connection | None = None
 
 
 class WorkerDied(Exception):
@@ -163,13 +165,20 @@ def run_tasks(
             worker.stop()
 
 
+def reply_at_once(reply: Any) -> None:
+    """For a worker's `work`, from a callback in which it cannot yield."""
+    assert _parent, "only a worker can reply"
+    _flush_output()
+    _parent.send(reply)
+
+
 def _serve(connection: Connection, work: Work) -> NoReturn:
-    status = 1
+    global _parent
+    status, _parent = 1, connection
     try:
         while True:
             for reply in work(connection.recv()):
-                _flush_output()
-                connection.send(reply)
+                reply_at_once(reply)
     except (EOFError, ConnectionError):
         pass  # The parent has gone.
     except SystemExit as leaving:

@@ -36,14 +36,19 @@ def add_module_options(parser: argparse.ArgumentParser) -> None:
     add_out_of_range_option(parser)
 
 
-def add_program_options(parser: argparse.ArgumentParser, timeout: float) -> None:
-    add = parser.add_argument
-    add(
+def add_pipeline_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
         "--pipeline",
+        "--pass",
         default="fused",
-        help="the program under test: fused (the default), unfused, stock, or a Pass of your own "
-        "as FILE.py:NAME or MODULE:NAME",
+        help="fused (the default), unfused, stock, or a pass or a pipeline of your own, as "
+        "FILE.py:NAME or MODULE:NAME",
     )
+
+
+def add_program_options(parser: argparse.ArgumentParser, timeout: float) -> None:
+    add_pipeline_option(parser)
+    add = parser.add_argument
     add(
         "--device",
         choices=DEVICES,

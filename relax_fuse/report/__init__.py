@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import tvm
 from tvm import relax, tirx
@@ -37,6 +37,8 @@ class KernelReport:
     schedules: tuple[str, ...] = ()
     undecided: tuple[str, ...] | None = None
     bytes_saved: int | str = 0
+    #: The Relax function that launches it.
+    function: str = "main"
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,7 @@ class Declined:
 
     ops: tuple[str, ...]
     reason: str
+    function: str = "main"
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,18 @@ class Report:
     declined: list[Declined]
 
     def __str__(self) -> str:
+        functions = dict.fromkeys(kernel.function for kernel in self.kernels)
+        functions |= dict.fromkeys(declined.function for declined in self.declined)
+        if functions.keys() <= {"main"}:
+            return self._text()
+        return "\n\n".join(f"{name}: {self.of(name)._text()}" for name in functions)
+
+    def of(self, function: str) -> Report:
+        """The part that is about one Relax function."""
+        kernels = [kernel for kernel in self.kernels if kernel.function == function]
+        return Report(kernels, [each for each in self.declined if each.function == function])
+
+    def _text(self) -> str:
         lines = [f"{len(self.kernels)} kernel{'' if len(self.kernels) == 1 else 's'}"]
         savings = [k.bytes_saved for k in self.kernels if isinstance(k.bytes_saved, int)]
         if any(savings) and len(savings) == len(self.kernels):
@@ -82,18 +97,19 @@ def read_report(mod: tvm.IRModule) -> Report:
     def visit_function(name: str) -> None:
         if (func := waiting.pop(name, None)) is not None:
             for reason, *ops in func.attrs.get(DECLINED_ATTRIBUTE, []):
-                report.declined.append(Declined(tuple(map(str, ops)), str(reason)))
+                report.declined.append(Declined(tuple(map(str, ops)), str(reason), name))
             for call in calls_in(func):
-                visit(call)
+                visit(call, name)
 
-    def visit(expr: relax.Call) -> None:
-        report.kernels.extend(_through_process_group(expr))
+    def visit(expr: relax.Call, function: str) -> None:
+        kernels = _through_process_group(expr)
         is_dps = isinstance(expr.op, tvm.ir.Op) and expr.op.name.startswith("relax.call_tir")
         callee = expr.args[0] if is_dps else expr.op
         if isinstance(callee, tvm.ir.GlobalVar):
             visit_function(callee.name_hint)
             if isinstance(mod[callee], tirx.PrimFunc):
-                report.kernels.extend(describe_kernel(callee.name_hint, mod[callee]))
+                kernels += describe_kernel(callee.name_hint, mod[callee])
+        report.kernels.extend(replace(kernel, function=function) for kernel in kernels)
 
     for name in ["main", *sorted(waiting)]:
         visit_function(name)
@@ -112,6 +128,8 @@ def _through_process_group(call: relax.Call) -> list[KernelReport]:
 
 
 def describe_kernel(name: str, func: tirx.PrimFunc) -> list[KernelReport]:
+    if func.attrs.get("tirx.is_host_func"):
+        return []  # It works out shapes, or refuses a size.
     if KIND_ATTRIBUTE not in func.attrs:
         return [KernelReport(name, "tvm", (name,))]
     ops = tuple(map(str, func.attrs.get(OPS_ATTRIBUTE, [name])))

@@ -43,7 +43,7 @@ def build_library(
         raise UsageError(f"TVM loads a library by its suffix, so {path} must end in .so")
     if path.is_dir() or not os.access(path.parent, os.W_OK):
         raise UsageError(f"cannot write {path}")
-    if (size := _constant_bytes(mod)) > _MOST_CONSTANT_BYTES:
+    if (size := constant_bytes(mod)) > _MOST_CONSTANT_BYTES:
         raise UsageError(
             f"a library holds under 2 GB of weights, and this model has {size / 1e9:.1f}: "
             "import it with keep_params_as_input=True"
@@ -64,7 +64,7 @@ def build_library(
         partial.replace(path)
 
 
-def _constant_bytes(mod: tvm.IRModule) -> int:
+def constant_bytes(mod: tvm.IRModule) -> int:
     sizes: dict[int, int] = {}
 
     def visit(expr: Any) -> None:

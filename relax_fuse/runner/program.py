@@ -18,20 +18,16 @@ from relax_fuse import distributed, emulator
 from relax_fuse.bridge.entry import entry_of
 from relax_fuse.bridge.walks import calls_in
 from relax_fuse.errors import UsageError
-from relax_fuse.pipeline import get_pipeline
 from relax_fuse.target.devices import resolve_device
 from relax_fuse.target.options import resolve_target, traps
 from relax_fuse.threads import compiling
 from relax_fuse.transform.collective_limits import collectives_of, relax_functions
 
 from .arguments import InputConverter, from_vm
-from .named_pipelines import load_pipeline
+from .pipelines import resolve_pipeline
 
 if TYPE_CHECKING:
     from relax_fuse.distributed.world import World
-
-OUR_PIPELINES = ("fused", "unfused")
-PIPELINES = (*OUR_PIPELINES, "stock")
 
 _ENTRY = "main"
 
@@ -98,7 +94,7 @@ def run(
     mod: tvm.IRModule,
     inputs: Sequence[Any],
     *,
-    pipeline: str | Pass = "fused",
+    pipeline: Any = "fused",
     device: str = "auto",
     target: Target | str | None = None,
     out_of_range: str = "trap",
@@ -114,27 +110,25 @@ def run(
 def build(
     mod: tvm.IRModule,
     *,
-    pipeline: str | Pass = "fused",
+    pipeline: Any = "fused",
     device: str = "auto",
     target: Target | str | None = None,
     out_of_range: str = "trap",
 ) -> Program:
     """Compiles `mod`, which is left as it was.
 
-    `pipeline` is "fused", "unfused", "stock", a Relax pipeline, or where to find one, as
-    "FILE.py:NAME" or "MODULE:NAME". `device` is "cuda", "emulator", or "auto" for the GPU if
-    there is one. `target` defaults to the GPU present, else an H100. `out_of_range` is
-    `get_pipeline`'s, for "fused" and "unfused".
+    `pipeline` is "fused", "unfused", "stock", a pass or a pipeline of your own, or where to find
+    one, as "FILE.py:NAME" or "MODULE:NAME". Our passes do whatever yours leave undone. `device` is
+    "cuda", "emulator", or "auto" for the GPU if there is one. `target` defaults to the GPU
+    present, else an H100. `out_of_range` is `get_pipeline`'s, for the kernels that we generate.
     """
     entry_of(mod)
     if pipeline == "stock" and collectives_of(mod):
         raise UsageError("the stock pipeline cannot run collectives: TVM's wheel has no NCCL")
-    if not traps(out_of_range) and pipeline not in OUR_PIPELINES:
-        raise UsageError(
-            "out_of_range is for the pipelines fused and unfused; give it to get_pipeline instead"
-        )
     resolved = resolve_target(target)
-    lowering = resolve_pipeline(pipeline, resolved, out_of_range)
+    lowering = resolve_pipeline(
+        pipeline, resolved, out_of_range, must_apply=not traps(out_of_range)
+    )
     return Program(mod, lowering, resolve_device(device), resolved)
 
 
@@ -144,21 +138,6 @@ def join_world(device: str) -> World:
     if world.device != device:
         raise UsageError(f"the ranks were initialised for the device {world.device}, not {device}")
     return world
-
-
-def resolve_pipeline(pipeline: str | Pass, target: Target, out_of_range: str = "trap") -> Pass:
-    if isinstance(pipeline, Pass):
-        return pipeline
-    if isinstance(pipeline, str) and ":" in pipeline:
-        return load_pipeline(pipeline, target)
-    if pipeline not in PIPELINES:
-        raise UsageError(
-            f"unknown pipeline {pipeline!r}: choose from {', '.join(PIPELINES)}, or name a Pass "
-            "as FILE.py:NAME or MODULE:NAME"
-        )
-    if pipeline == "stock":
-        return relax.get_default_pipeline(target)
-    return get_pipeline(target, fuse=pipeline == "fused", out_of_range=out_of_range)
 
 
 @contextmanager

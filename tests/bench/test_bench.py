@@ -18,6 +18,7 @@ torch = pytest.importorskip("torch")
 
 from support.host_card import HostCard  # noqa: E402
 
+from relax_fuse import explain  # noqa: E402
 from relax_fuse.bench import (  # noqa: E402
     collectives,
     contenders,
@@ -33,7 +34,6 @@ from relax_fuse.bench.results import Result, Row, Run  # noqa: E402
 from relax_fuse.cli import bench as command  # noqa: E402
 from relax_fuse.cli import main  # noqa: E402
 from relax_fuse.errors import UsageError  # noqa: E402
-from relax_fuse.pipeline import explain  # noqa: E402
 from relax_fuse.runner import build  # noqa: E402
 from relax_fuse.target.options import resolve_target  # noqa: E402
 

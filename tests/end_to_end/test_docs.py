@@ -29,6 +29,7 @@ def run_snippets(page, folder):
         ("docs/extending.md", "kernel"),
         ("docs/guard.md", "executable"),
         ("docs/moe.md", "kernels"),
+        ("docs/passes.md", "result"),
         ("docs/testing.md", "embedding_module"),
     ],
 )

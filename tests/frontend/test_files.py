@@ -11,7 +11,7 @@ from tvm import relax
 
 from relax_fuse.errors import UsageError
 from relax_fuse.frontend.files import load_module
-from relax_fuse.runner.named_pipelines import load_pipeline
+from relax_fuse.runner.own_passes import own_passes
 
 SCRIPT = """\
 from tvm.script import ir as I
@@ -67,7 +67,7 @@ def test_a_pipeline_is_found_in_a_file_as_windows_saves_it(tmp_path, monkeypatch
     monkeypatch.setattr(sys, "path", list(sys.path))
     source = "import tvm\r\nmine = tvm.transform.Sequential([], name='Größe')\r\n"
     (path := tmp_path / "PASSES.PY").write_bytes(source.encode("utf-8-sig"))
-    assert load_pipeline(f"{path}:mine", None).info.name == "Größe"
+    assert own_passes(f"{path}:mine", None)[0].info.name == "Größe"
 
 
 @pytest.mark.parametrize("legalised", [False, True])

@@ -9,11 +9,11 @@ import pytest
 from support.graphs import uniform
 from support.onnx_models import ReferenceEvaluator, floats, ints, parse
 
+from relax_fuse import explain
 from relax_fuse.checker.inputs import load_inputs
 from relax_fuse.emulator import KernelFault
 from relax_fuse.errors import UsageError
 from relax_fuse.frontend.onnx import from_onnx
-from relax_fuse.pipeline import explain
 from relax_fuse.runner import build
 
 

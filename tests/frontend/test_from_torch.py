@@ -9,10 +9,10 @@ import tvm
 from support.pytorch_helpers import Function, assert_same_results, dtype_name, to_numpy, torch
 from tvm import relax
 
+from relax_fuse import explain
 from relax_fuse.checker.shapes import trial_sizes
 from relax_fuse.errors import UsageError
 from relax_fuse.frontend.pytorch import from_torch
-from relax_fuse.pipeline import explain
 from relax_fuse.runner import build, run
 
 F = torch.nn.functional

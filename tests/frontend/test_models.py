@@ -8,11 +8,11 @@ import pytest
 from support.pytorch_helpers import Function, assert_as_accurate_as_pytorch, to_numpy, torch
 from support.routes import Routes, WithRoutes, assert_as_accurate_along_routes
 
+from relax_fuse import explain
 from relax_fuse.bench.models import MODELS, make_model
 from relax_fuse.checker.reference import enclose
 from relax_fuse.frontend.onnx import from_onnx
 from relax_fuse.frontend.pytorch import from_torch
-from relax_fuse.pipeline import explain
 from relax_fuse.runner import build, run
 
 transformers = pytest.importorskip("transformers")

@@ -42,6 +42,7 @@ class _Verdict:
     kernels: set[str]
     is_decided: bool
     group: FailureGroup | None
+    is_unchanged: bool
 
 
 @dataclass(frozen=True)
@@ -64,14 +65,16 @@ class _Campaign:
             varieties = [v for v in _KERNEL_VARIETIES if any(v in s for s in kernel.schedules)]
             kernels.update([f"{kernel.kind} ({v})" for v in varieties] or [kernel.kind])
         group = self._record(seed, failure) if failure else None
-        return _Verdict(graph.ops, result.target, kernels, result.decided, group)
+        is_unchanged = not result.passes and not failure
+        return _Verdict(graph.ops, result.target, kernels, result.decided, group, is_unchanged)
 
     def reduce(self, seed: int) -> FailureGroup | None:
         """None if the failure does not come again."""
         *_, failure = self._test(seed)
         if failure is None:
             return None
-        smallest = shrink(failure, self._subject(seed), seconds=_REDUCTION_SECONDS)
+        subject = self._subject(seed)
+        smallest = subject.diagnosed(shrink(failure, subject, seconds=_REDUCTION_SECONDS))
         return replace(self._record(seed, smallest), is_reduced=True)
 
     def _test(self, seed: int) -> tuple[Graph, Any, Failure | None]:
@@ -91,9 +94,8 @@ class _Campaign:
             script = str(self.output / f"seed_{seed}.py")
             write_script(failure, self._subject(seed), destination(script))
         ops = Graph.of(failure.mod).ops
-        return FailureGroup(
-            failure.symptom, [seed], finding.message, ops, script, False, finding.details
-        )
+        found = failure.symptom, [seed], finding.message, ops, script
+        return FailureGroup(*found, details=finding.details, in_pass=finding.in_pass)
 
 
 def fuzz(
@@ -201,6 +203,7 @@ def _tally(summary: Summary, verdict: _Verdict) -> FailureGroup | None:
     summary.kernels.update(verdict.kernels)
     summary.targets[verdict.target] += 1
     summary.undecided += not verdict.is_decided
+    summary.unchanged += verdict.is_unchanged
     return verdict.group
 
 

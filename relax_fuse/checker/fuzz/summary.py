@@ -18,6 +18,7 @@ class FailureGroup:
     script: str | None = None
     is_reduced: bool = False
     details: str = ""
+    in_pass: str = ""
 
     @property
     def is_silent(self) -> bool:
@@ -28,6 +29,8 @@ class FailureGroup:
         seeds = ", ".join(map(str, self.seeds[:8])) + (", ..." if len(self.seeds) > 8 else "")
         lines = [f"{self.symptom} ({len(self.seeds)} graph{'s' * (len(self.seeds) > 1)})"]
         lines += [f"seeds: {seeds}", self.message]
+        if self.in_pass:
+            lines.append(f"pass: {self.in_pass}")
         if self.ops:
             lines.append(f"{'reduced to' if self.is_reduced else 'ops:'} {', '.join(self.ops)}")
         return "\n    ".join([*lines, *([self.script] if self.script else [])])
@@ -42,6 +45,8 @@ class Summary:
     failed: int = 0
     #: Graphs that passed, but in which a fault could have hidden within the rounding errors.
     undecided: int = 0
+    #: Graphs that the passes under test left as they were.
+    unchanged: int = 0
     seconds: float = 0.0
     #: How many graphs were compiled for each architecture, and held each op or kind of kernel.
     targets: Counter[str] = field(default_factory=Counter)
@@ -63,6 +68,8 @@ class Summary:
         for name, counts in (("targets", self.targets), ("kernels", self.kernels)):
             if counts:
                 lines.append(f"{name}: {', '.join(f'{n} {k}' for k, n in counts.most_common())}")
+        if self.unchanged:
+            lines.append(f"{self.pipeline} left {self.unchanged} of the graphs as they were")
         if self.ok:
             return "\n".join([*lines, f"PASS: no graph failed; {self.undecided} undecided"])
         return "\n".join([*lines, f"FAIL: {self.failed} failed, in {len(self.groups)} group(s)"])

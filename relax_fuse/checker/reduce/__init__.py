@@ -63,4 +63,5 @@ def reduce(
         return None
     note(failure)
     subject = replace(subject, guard=failure.finding.kind == "guard")
-    return shrink(failure, subject, seconds=seconds, progress=note)
+    note(smallest := subject.diagnosed(shrink(failure, subject, seconds=seconds, progress=note)))
+    return smallest

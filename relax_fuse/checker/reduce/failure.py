@@ -38,7 +38,9 @@ class Failure:
         if finding.kind == "fault":
             message = re.split(r" of | at | or |[,:;]", message)[0]
         words = re.sub(_PARTICULARS, "*", message).split()[:_SYMPTOM_WORDS]
-        return f"{finding.program} {finding.kind}: {' '.join(words)}"
+        where = f" in {re.split('[ ,;]', finding.in_pass)[0]}" if finding.in_pass else ""
+        where *= finding.kind != "fault"  # Only a full check says which pass made that.
+        return f"{finding.program} {finding.kind}{where}: {' '.join(words)}"
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,11 @@ class Subject:
     out_of_range: str = "trap"
 
     def test(
-        self, mod: tvm.IRModule, input_sets: Sequence[Sequence[Any]], target: Target
+        self,
+        mod: tvm.IRModule,
+        input_sets: Sequence[Sequence[Any]],
+        target: Target,
+        lean: bool = True,
     ) -> tuple[Result, Failure | None]:
         result = screen(
             mod,
@@ -66,6 +72,7 @@ class Subject:
             timeout=self.timeout,
             guard=self.guard,
             out_of_range=self.out_of_range,
+            lean=lean,
         )
         if not result.findings:
             return result, None
@@ -73,3 +80,10 @@ class Subject:
         statuses = [row.status for row in result.rows if row.program == finding.program]
         failing = 0 if finding.kind == "guard" else statuses.index(finding.kind)
         return result, Failure(mod, input_sets[failing], target, finding)
+
+    def diagnosed(self, failure: Failure) -> Failure:
+        """`failure` with its first wrong pass and kernel, which take too long for each try."""
+        if failure.finding.kind not in ("mismatch", "fault"):
+            return failure
+        _, again = self.test(failure.mod, [failure.inputs], failure.target, lean=False)
+        return again if again and again.symptom == failure.symptom else failure

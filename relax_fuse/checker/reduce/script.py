@@ -19,6 +19,7 @@ import tvm_ffi
 
 from relax_fuse.errors import UsageError
 from relax_fuse.frontend.files import load_module
+from relax_fuse.runner.own_passes import lasting_name
 
 from .failure import Failure, Subject
 
@@ -32,6 +33,7 @@ _SCRIPT = """\
 from __future__ import annotations
 
 import base64
+import sys
 import zlib
 from typing import TypeVar
 
@@ -52,7 +54,7 @@ inputs = [
 {inputs}]
 
 if __name__ == "__main__":
-    pipeline = {pipeline}
+{pipeline}
     target = {target!r}
     result = relax_fuse.check(Module, inputs, pipeline=pipeline, target=target{options})
     raise SystemExit(result.exit_status)
@@ -105,24 +107,38 @@ def _holds(path: Path, mod: tvm.IRModule) -> bool:
 
 
 def _text(failure: Failure, subject: Subject, module: str) -> str:
-    own_pass = "None  # Put the Pass under test here."
     # On a machine with a GPU, or with more patience, these findings would not come again.
     options = ', device="emulator"' if failure.finding.kind == "fault" else ""
     options += f", timeout={subject.timeout!r}" if failure.finding.kind == "hang" else ""
     options += ', out_of_range="clamp"' if subject.out_of_range == "clamp" else ""
     return _SCRIPT.format(
-        comment=_commented(textwrap.fill(f"{failure.finding.kind} in {failure.finding}", 98)),
+        comment=_commented(_wrapped(f"{failure.finding.kind} in {failure.finding}")),
         module=module,
         inputs="".join(f"    {_literal(value)},\n" for value in failure.inputs),
-        pipeline=repr(subject.pipeline) if isinstance(subject.pipeline, str) else own_pass,
+        pipeline=textwrap.indent(_finding_the_pipeline(subject.pipeline), "    "),
         target=_target(failure.target),
         options=options,
     )
 
 
+def _finding_the_pipeline(pipeline: Any) -> str:
+    """Lines that set `pipeline`, to the script's argument if it has one."""
+    name, folder = lasting_name(pipeline) or (None, None)
+    if name is None:
+        usage = "Name the pass under test: python SCRIPT FILE.py:NAME"
+        refusal = f"if len(sys.argv) < 2:\n    print({usage!r})\n    sys.exit(2)"
+        return f"{refusal}\npipeline = sys.argv[1]"
+    importing = f"sys.path.append({str(folder)!r})\n" if folder else ""
+    return f"{importing}pipeline = sys.argv[1] if len(sys.argv) > 1 else {name!r}"
+
+
 def _target(target: tvm.target.Target) -> dict[str, Any]:
     numbers = {name: value for name, value in target.attrs.items() if type(value) is int}
     return {"kind": "cuda", "arch": str(target.attrs["arch"]), **dict(sorted(numbers.items()))}
+
+
+def _wrapped(text: str) -> str:
+    return "\n".join(textwrap.fill(line, 98) for line in text.splitlines())
 
 
 def _commented(text: str) -> str:
