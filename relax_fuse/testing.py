@@ -19,11 +19,13 @@ def assert_fused(
     device: str = "auto",
     target: tvm.target.Target | str | None = None,
     out_of_range: str = "trap",
+    aim: float = 1 / 16,
 ) -> Report:
     """Asserts that `mod` gives the right values when fused, and that it fuses as `kernels` says.
 
     `kernels` is a count, or the kinds of the kernels in launch order. `pipeline` may be a pass of
-    your own, which ours then follow. Returns the report.
+    your own, which ours then follow. `aim` is less than `check`'s, since a suite makes many such
+    calls. Returns the report.
     """
     __tracebackhide__ = True
     result = check(
@@ -35,6 +37,7 @@ def assert_fused(
         isolate=False,
         quiet=True,
         out_of_range=out_of_range,
+        aim=aim,
     )
     if not result.ok:
         details = [finding.details for finding in result.findings if finding.kind != "compile"]

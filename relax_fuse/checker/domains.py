@@ -6,19 +6,20 @@ backwards through the graph to the parameters.
 
 import enum
 import functools
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from .outline import Outline
 from .reference.bounds import Bounded, is_float, limits
 from .reference.interpreter import Step
 from .reference.numpy_ops import NUMPY_OPS
 from .reference.primfunc import loads_in
 from .reference.registry import Kind
 from .reference.trees import leaves, map_leaves
-from .shapes import Outline
 from .strays import GATHERS, INDEXING, SCATTERS, indexed_axes, subscripts
 
 
@@ -30,6 +31,8 @@ class Need(enum.Flag):
     ABOVE_ONE = enum.auto()
     NEAR_ONE = enum.auto()
     DISTINCT = enum.auto()
+    # It may become a size, a loop's bound or an address, so it is not pushed to extremes.
+    STEERS = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -79,6 +82,7 @@ _KEEPS_SIGN = (
     *("add", "multiply", "divide", "maximum", "minimum", "sum", "mean", "max", "min"),
     *("matmul", "cumsum", "nn.relu", "tanh", "floor_divide"),
 )
+_PLACES = ("argmax", "argmin", "argsort", "topk")
 _OPERAND_NEEDS = {
     **dict.fromkeys(("log", "sqrt", "rsqrt"), (0, Need.POSITIVE)),
     **dict.fromkeys(("asin", "acos", "atanh"), (0, Need.BELOW_ONE)),
@@ -103,7 +107,7 @@ def _indices_by_trial(step: Step) -> Iterator[tuple[Any, Span]]:
             yield x, Span(0, _edge(valid, 0, end))
 
 
-def _indices_of(step: Step) -> Iterator[tuple[Any, Span]]:
+def _indices_of(step: Step, from_the_end: bool) -> Iterator[tuple[Any, Span]]:
     """The operands of an op that are indices, each with its valid values."""
     if step.prim_func is not None:
         for index, extent, given in subscripts(step.prim_func, step.operands):
@@ -127,7 +131,10 @@ def _indices_of(step: Step) -> Iterator[tuple[Any, Span]]:
     elif step.op in INDEXING:
         defined = step.op == "take" and step.attrs.mode in ("wrap", "clip")
         for indices, extent in indexed_axes(step):
-            yield indices, Span(-extent - 1, 2 * extent) if defined else _within(extent)
+            if defined:
+                yield indices, Span(-extent - 1, 2 * extent)
+            else:
+                yield indices, Span(-np.asarray(extent), -1) if from_the_end else _within(extent)
 
 
 def _through_move(analysis: _Analysis, step: Step, carried: list[Bounded]) -> None:
@@ -190,7 +197,7 @@ def _through_arithmetic(analysis: _Analysis, step: Step, carried: list[Bounded])
 
 def _pass_spans(analysis: _Analysis, step: Step, carried: list[Bounded]) -> None:
     spans = [span for x in leaves(step.result) if (span := analysis.of(x).span)]
-    if not spans or not carried or step.op in ("argmax", "argmin", "argsort", "topk"):
+    if not spans or not carried or step.op in _PLACES:
         return
     if step.op == "astype":
         analysis.confine(carried[0], spans[0])
@@ -216,6 +223,17 @@ def _pass_needs(analysis: _Analysis, step: Step, carried: list[Bounded]) -> None
                 domain.needs |= Need.NOTHING if is_square else Need.POSITIVE
 
 
+def _steering(analysis: _Analysis, step: Step) -> list[Bounded]:
+    """The operands that steer this op, or a later one."""
+    if step.prim_func is not None or step.op in (*NUMPY_OPS, "tensor_to_shape"):
+        return [x for x in leaves(step.operands) if "int" in x.dtype]
+    steers = (x for x in leaves(step.result) if Need.STEERS in analysis.of(x).needs)
+    if step.op not in _PLACES and any(x.dtype != "bool" for x in steers):
+        return leaves(step.operands)
+    first = {"dynamic_strided_slice": 1, "moe.grouped_matmul": 2}.get(step.op)
+    return leaves(step.operands[first:]) if first else []
+
+
 def _own_needs(analysis: _Analysis, step: Step) -> None:
     if step.prim_func is not None:
         return
@@ -229,6 +247,10 @@ def _own_needs(analysis: _Analysis, step: Step) -> None:
     elif step.op in ("matmul", "moe.grouped_matmul", "moe.masked_matmul"):
         weight = analysis.of(step.operands[1])
         weight.fan_in = max(weight.fan_in, step.operands[0].shape[-1])
+    elif step.op.startswith("nn.conv"):
+        weight = step.operands[1]
+        axes = zip(str(step.attrs.kernel_layout), weight.shape, strict=False)
+        analysis.of(weight).fan_in = max(math.prod(n for axis, n in axes if axis != "O"), 1)
     elif step.op in SCATTERS:
         attrs = step.attrs
         if not attrs.accumulate if step.op == "index_put" else attrs.reduction == "update":
@@ -236,14 +258,20 @@ def _own_needs(analysis: _Analysis, step: Step) -> None:
                 analysis.of(index).needs |= Need.DISTINCT
 
 
-def find_domains(outline: Outline) -> dict[Bounded, Domain]:
-    """The domain of each tensor among `outline.inputs`."""
-    analysis = _Analysis(variable=set(leaves(outline.inputs)))
-    for step in outline.steps:
-        if analysis.variable.intersection(leaves(step.operands)):
-            analysis.variable.update(leaves(step.result))
+def dependents(inputs: tuple[Any, ...], steps: Sequence[Step]) -> set[Bounded]:
+    """The tensors among `inputs`, and those that are computed from them."""
+    variable = set(leaves(inputs))
+    for step in steps:
+        if variable.intersection(leaves(step.operands)):
+            variable.update(leaves(step.result))
+    return variable
+
+
+def find_domains(outline: Outline, *, from_the_end: bool = False) -> dict[Bounded, Domain]:
+    """The domain of each of `outline.inputs`. `from_the_end` asks for indices that must wrap."""
+    analysis = _Analysis(variable=dependents(outline.inputs, outline.steps))
     for step in reversed(outline.steps):
-        indices = list(_indices_of(step))
+        indices = list(_indices_of(step, from_the_end))
         control = [x for x, _ in indices] + list(step.operands[: step.op == "where"])
         operands = dict.fromkeys(leaves(step.operands))
         carried = [x for x in operands if x in analysis.variable and x not in control]
@@ -251,6 +279,8 @@ def find_domains(outline: Outline) -> dict[Bounded, Domain]:
             _pass_spans(analysis, step, carried)
         _pass_needs(analysis, step, carried)
         _own_needs(analysis, step)
+        for x in _steering(analysis, step):
+            analysis.of(x).needs |= Need.STEERS
         for index, span in indices:
             analysis.confine(index, span)
     return {x: analysis.of(x) for x in leaves(outline.inputs)}

@@ -20,6 +20,7 @@ from relax_fuse.threads import holding_off_forks
 from relax_fuse.transform.collective_limits import collectives_of
 
 from . import dump as dumps
+from .aiming import Branches
 from .blame import first_wrong_pass
 from .compare import Comparison, compare, compare_bits
 from .execution import Job, Outcome, Run, program_name
@@ -30,7 +31,7 @@ from .reference import Step, enclose
 from .reference.trees import leaves
 from .result import Finding, Result, Row
 from .strays import stray_index
-from .trials import Trial, given, trials_for
+from .trials import Trial, aimed_trials, given, trials_for
 
 DEFAULT_TIMEOUT, LONGEST_TIMEOUT = 300.0, 1e6
 
@@ -90,6 +91,7 @@ class _Checker:
         self._findings: dict[str, Finding] = {}
         #: Of each trial that has an index out of range, where that is an error.
         self._strays: dict[Trial, str] = {}
+        self._branches = Branches()
 
     def run(self) -> Result:
         *_, tested = self._jobs
@@ -124,14 +126,17 @@ class _Checker:
             guarded=outcomes[tested].guarded,
             not_run=() if self._findings else _not_run(list(outcomes.values())),
             passes=tuple(each.name for each in outcomes[tested].passes if not each.is_added),
+            unreached=() if self._findings else self._branches.unreached,
         )
 
     def _enclose(self, job: Job) -> list[Any]:
         """The reference's results. Sets aside inputs of our own making that index out of range."""
         bounds = {}
         for trial in self._trials:
+            note_branches = self._branches.watcher()
 
-            def watch(step: Step, trial: Trial = trial) -> None:
+            def watch(step: Step, trial: Trial = trial, note: Any = note_branches) -> None:
+                note(step)
                 if traps(job.out_of_range) and (stray := stray_index(step)):
                     self._strays.setdefault(trial, stray)
 
@@ -163,7 +168,7 @@ class _Checker:
         if trial in self._strays and status in _after_a_stray(name):
             remedy = "give inputs that are in range" if trial.is_made else "correct the inputs"
             raise UsageError(f'{self._strays[trial]}; {remedy}, or choose out_of_range="clamp"')
-        self._rows.append(Row(name, trial.sizes, kernels, outputs, status))
+        self._rows.append(Row(name, trial.sizes, kernels, outputs, status, trial.aim))
         if name in self._findings:
             return
         if failure := run.failure:
@@ -179,11 +184,14 @@ class _Checker:
                 culprit,
                 failure.details,
                 failure.in_pass,
+                trial.aim,
             )
         elif status == "mismatch":
             message = "; ".join(str(output) for output in outputs if not output.ok)
             culprit = None if self._lean else self._localise(name, trial, outcome.report)
-            self._findings[name] = Finding(name, status, message, trial.sizes, culprit)
+            self._findings[name] = Finding(
+                name, status, message, trial.sizes, culprit, aim=trial.aim
+            )
         if status in ("mismatch", "fault") and not self._lean and "unfused" not in self._findings:
             in_pass = self._blame(self._jobs[name], trial, outcome)
             self._findings[name] = replace(self._findings[name], in_pass=in_pass)
@@ -216,7 +224,7 @@ class _Checker:
         different = [comparison for comparison in comparisons if not comparison.ok]
         if different and not self._findings and _promises_same_bits(report, trial.outline.steps):
             message = f"pointwise kernels must give the unfused program's bits; {different[0]}"
-            self._findings[tested] = Finding(tested, "bits", message, trial.sizes)
+            self._findings[tested] = Finding(tested, "bits", message, trial.sizes, aim=trial.aim)
             self._rows[-1] = replace(self._rows[-1], status="bits")
         return not different
 
@@ -271,6 +279,7 @@ def check(
     timeout: float = DEFAULT_TIMEOUT,
     quiet: bool = False,
     out_of_range: str = "trap",
+    aim: float = 1,
 ) -> Result:
     """Runs `mod` under `pipeline` and unfused, compares both with the reference and prints a table.
 
@@ -280,6 +289,7 @@ def check(
     run in another process, and one that dies or takes more than `timeout` seconds is a finding. A
     module with collectives is checked by all of its ranks together, in their own processes and
     each on inputs of its own. An index out of range is bad input, unless `out_of_range` is "clamp".
+    `aim` scales the budget for inputs with NaN, negative indices and the like; 0 makes none.
     """
     entry_of(mod)
     traps(out_of_range)
@@ -293,10 +303,12 @@ def check(
         seed, isolate, quiet = seed * world.size + world.rank, False, quiet or world.rank > 0
         dump = dump and Path(dump) / f"rank{world.rank}"
     trials = trials_for(mod, inputs, sizes, seed, device)
+    aimed, not_aimed = aimed_trials(mod, trials, sizes, seed, resolved, aim)
     jobs = _jobs(mod, pipeline, resolved, target, True, out_of_range)
     if dump is not None:
         jobs = {n: replace(job, dump=dumps.prepare(Path(dump) / n)) for n, job in jobs.items()}
-    result = _Checker(jobs, trials, isolate=isolate, timeout=timeout).run()
+    result = _Checker(jobs, [*trials, *aimed], isolate=isolate, timeout=timeout).run()
+    result = replace(result, not_aimed=tuple(not_aimed))
     result = pooled(result, world) if world else result
     if not quiet:
         print(result)

@@ -17,6 +17,7 @@ from relax_fuse.errors import UsageError
 from relax_fuse.frontend.onnx import SOURCE_NAMES
 
 from .domains import Domain, Need, Span, find_domains
+from .outline import Outline
 from .reference import symbols
 from .reference.bounds import Array, Bounded, is_float, limits
 from .reference.trees import map_leaves
@@ -98,7 +99,7 @@ def _integers(
     return np.where(values == 0, 7, values) if Need.NOT_ZERO in domain.needs else values
 
 
-def _fill(rng: np.random.Generator, like: Bounded, domain: Domain) -> Array:
+def fill(rng: np.random.Generator, like: Bounded, domain: Domain) -> Array:
     if not like.value.size:
         return np.zeros(like.shape, like.dtype)
     if like.dtype == "bool" and like.value.size == 1:
@@ -116,9 +117,12 @@ def make_inputs(
     mod: tvm.IRModule, sizes: Mapping[str, int] | None = None, *, seed: int = 0
 ) -> list[Any]:
     """Seeded inputs for `main`. `sizes` gives values to symbolic extents, by name."""
-    outline = outline_at(mod, trial_sizes(mod, sizes)[0])
+    return inputs_for(outline_at(mod, trial_sizes(mod, sizes)[0]), seed)
+
+
+def inputs_for(outline: Outline, seed: int) -> list[Any]:
     domains, rng = find_domains(outline), np.random.default_rng(seed)
-    return list(map_leaves(lambda like: _fill(rng, like, domains[like]), outline.inputs))
+    return list(map_leaves(lambda like: fill(rng, like, domains[like]), outline.inputs))
 
 
 def _converted(array: Array, dtype: str) -> Array:

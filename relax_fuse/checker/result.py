@@ -14,6 +14,8 @@ from .compare import Comparison
 from .localise import Culprit
 from .tracebacks import without_plumbing
 
+_MOST_BRANCHES = 6
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -29,9 +31,12 @@ class Finding:
     details: str = ""
     # The pass that raised, died or hung, or after which the module first computes something else.
     in_pass: str = ""
+    # What the inputs were aimed at, unless they were plain or given.
+    aim: str = ""
 
     def __str__(self) -> str:
         at = f" at {_sizes(self.sizes)}" if self.sizes else ""
+        at += f" with {self.aim}" if self.aim else ""
         text = f"{self.program}{at}: {self.message}"
         if self.in_pass:
             is_late = self.kind in ("mismatch", "fault")
@@ -49,6 +54,11 @@ class Row:
     outputs: tuple[Comparison, ...]
     # "ok", "undecided" or the kind of a finding.
     status: str
+    aim: str = ""
+
+    @property
+    def is_wrong(self) -> bool:
+        return self.status not in ("ok", "undecided")
 
 
 @dataclass(frozen=True)
@@ -68,6 +78,10 @@ class Result:
     not_run: tuple[str, ...] = ()
     # The passes that changed the module, less those that we put around a user's.
     passes: tuple[str, ...] = ()
+    # Sides of a comparison, a clip or a select that no element reached.
+    unreached: tuple[str, ...] = ()
+    # Kinds of aimed input that a graph of this size is not given.
+    not_aimed: tuple[str, ...] = ()
 
     @property
     def ok(self) -> bool:
@@ -78,7 +92,7 @@ class Result:
     def decided(self) -> bool:
         """False if most elements of some output, over all sets of inputs, could hide a fault."""
         margins = Counter[tuple[str, str]]()
-        for row in self.rows:
+        for row in (row for row in self.rows if not row.aim):
             for output in row.outputs:
                 margins[row.program, output.output] += output.size - 2 * output.undecided
         return min(margins.values(), default=0) >= 0 or bool(self.findings)
@@ -110,24 +124,47 @@ class Result:
             lines.append(f"guard: undecided in {', '.join(doubtful)}; --json says why")
         if self.not_run:
             lines.append(f"not checked, since main never ran them: {', '.join(self.not_run)}")
-        return "\n".join([*lines, f"{self.verdict}: {self._summary()}"])
+        return "\n".join([*lines, *self._coverage(), f"{self.verdict}: {self._summary()}"])
+
+    def _coverage(self) -> list[str]:
+        more = len(self.unreached) - _MOST_BRANCHES
+        unreached = [*self.unreached[:_MOST_BRANCHES], *[f"and {more} more"] * (more > 0)]
+        further = [row.sizes for row in self.rows if row.aim]
+        largest = {
+            name: max(row.sizes.get(name, 0) for row in self.rows)
+            for each in further
+            for name in each
+        }
+        lists = {
+            "also tried with": dict.fromkeys(row.aim for row in self.rows if row.aim),
+            "largest sizes": [f"{name}={size}" for name, size in largest.items()],
+            "too large, at this --aim, for": self.not_aimed,
+            "no input reached": unreached,
+        }
+        shown = () if self.findings else lists.items()
+        return [f"{title}: {', '.join(items)}" for title, items in shown if items]
 
     def _table(self) -> list[str]:
-        cells = [["sizes", "program", "kernels", "max error", "tolerance used", "not judged"]]
-        cells[0].append("result")
+        cells = [["sizes", "inputs", "program", "kernels", "max error", "tolerance used"]]
+        cells[0] += ["not judged", "result"]
+        # A fault that plain inputs show would fill a row for each aim.
+        failed = {finding.aim for finding in self.findings}
         for row in self.rows:
+            if row.aim and not (row.is_wrong and row.aim in failed):
+                continue
             error = _greatest(output.max_error for output in row.outputs)
             share = _greatest(output.share_of_bound for output in row.outputs)
             unjudged = sum(output.undecided for output in row.outputs)
             cells.append(
                 [
                     _sizes(row.sizes),
+                    row.aim,
                     row.program,
                     str(len(row.kernels)) if row.outputs else "-",
                     "-" if error is None else f"{error:.3g}",
                     "-" if share is None or share == math.inf else _share(share),
                     f"{unjudged} of {sum(out.size for out in row.outputs)}" if unjudged else "",
-                    row.status if row.status in ("ok", "undecided") else row.status.upper(),
+                    row.status.upper() if row.is_wrong else row.status,
                 ]
             )
         columns = [column for column in zip(*cells, strict=True) if any(column[1:])]
@@ -162,8 +199,10 @@ class Result:
             "guard": [asdict(finding) for finding in self.guarded],
             "not_run": self.not_run,
             "passes": self.passes,
+            "unreached": self.unreached,
+            "not_aimed": self.not_aimed,
         }
-        return json.dumps(_portable(record), indent=2, allow_nan=False)
+        return json.dumps(portable(record), indent=2, allow_nan=False)
 
 
 def _greatest(numbers: Iterable[float | None]) -> float | None:
@@ -178,10 +217,10 @@ def _share(share: float) -> str:
     return f"{share:.0%}" if share < 10 else f"{share:.2g}x"
 
 
-def _portable(value: Any) -> Any:
+def portable(value: Any) -> Any:
     """JSON has no NaN or infinity, so they become strings."""
     if isinstance(value, dict):
-        return {key: _portable(item) for key, item in value.items()}
+        return {key: portable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_portable(item) for item in value]
+        return [portable(item) for item in value]
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,77 +1,37 @@
-"""Chooses sizes for symbolic extents, and traces a module at those sizes without computing it."""
+"""Chooses sizes for symbolic extents."""
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tvm
-import tvm_ffi
-from tvm import relax, s_tir, tirx
+from tvm import relax
 
 from relax_fuse.bridge.entry import entry_of, stated_range
 from relax_fuse.errors import UsageError
 
+from .outline import Outline, outline, refuse_unfit
 from .reference import symbols
 from .reference.bounds import Bounded
-from .reference.interpreter import Interpreter, Step
-from .reference.registry import Kind
-from .reference.trees import leaves
 
 # Ragged, degenerate, and past the edge of a tile. Symbols differ, so that a mix-up shows.
 _SIZES = ((37, 5, 3, 7, 2), (1,), (130, 2, 8, 3))
-# For graphs that divide an extent, or that need two to be equal.
-_FALLBACK_SIZES = ((8,), (64,), (12,), (128,), (2,))
+# For graphs that slide a window, that divide an extent, or that need two to be equal.
+_FALLBACK_SIZES = ((11, 19, 13, 17), (8,), (64,), (12,), (128,), (2,))
+# Kernels have variants for extents that are whole vectors, or whole tiles.
+_ALIGNED_SIZES = ((72, 16, 24, 8), (128, 64), (16, 8))
+# Past two tiles, a block of threads, a row held in registers, a wave of tiles, and 16 bits.
+_LONG_SIZES = (261, 1031, 4133, 17029, 70001)
+# For the other symbols meanwhile.
+_SHORT_SIZES = ((3, 2), (9, 7))
+# Divisible by whatever a graph is likely to divide an extent by.
+_ROUND_SIZE = 192
 # Every combination of this many lone booleans is tried.
 _MOST_FLAGS = 3
 # NumPy cannot even describe an array of many more.
 _MOST_ELEMENTS = 2**56
-# A term of a product costs this much less than an element does.
-_TERMS_PER_ELEMENT = 16
-
-
-@dataclass(frozen=True)
-class Outline:
-    """A module's inputs and ops at some sizes. Float tensors in it hold no data."""
-
-    inputs: tuple[Any, ...]
-    steps: list[Step]
-
-    @property
-    def work(self) -> int:
-        """Roughly how many elements the unfused program is given and computes."""
-        return sum(x.value.size for x in leaves(self.inputs)) + sum(map(_work, self.steps))
-
-
-def _work(step: Step) -> int:
-    written = sum(x.value.size for x in leaves(step.result))
-    read = max((x.value.size for x in leaves(step.operands)), default=0)
-    return max(written, read * (step.kind is not Kind.MOVE)) + _terms(step) // _TERMS_PER_ELEMENT
-
-
-def _terms(step: Step) -> int:
-    """How many products an op adds up."""
-    if step.prim_func is not None:
-        blocks: list[Any] = []
-        tvm_ffi.structural_walk(step.prim_func.body, (s_tir.SBlock, blocks.append))
-        extents = ([axis.dom.extent for axis in block.iter_vars] for block in blocks)
-        return sum(math.prod(int(n) for n in ns if isinstance(n, tirx.IntImm)) for ns in extents)
-    if step.op.endswith("matmul"):
-        return step.result.value.size * step.operands[0].shape[-1]
-    if step.op.startswith("nn.conv"):
-        channels = step.result.shape[str(step.attrs.out_layout).index("C")]
-        return step.result.value.size * step.operands[1].value.size // max(channels, 1)
-    if step.op.startswith("nn.attention"):
-        return 2 * step.result.value.size * step.operands[1].shape[1]
-    return 0
-
-
-def outline(mod: tvm.IRModule, inputs: Sequence[Any]) -> Outline:
-    steps: list[Step] = []
-    Interpreter(mod, dry=True, observe=steps.append).run(inputs)
-    return Outline(tuple(inputs), steps)
 
 
 def _symbols_in(ty: Any) -> list[tvm.ir.Var]:
@@ -173,7 +133,7 @@ def _valid_sizes(
         wanted = zip(free.items(), itertools.cycle(pattern))
         sizes = fixed | {name: _within(size, *ends) for (name, ends), size in wanted}
         try:
-            outline_at(mod, sizes)
+            refuse_unfit(outline_at(mod, sizes))
         except UsageError as refusal:
             refusals.append(refusal)
             continue
@@ -186,6 +146,50 @@ def _valid_sizes(
         reasons = "; ".join(list(dict.fromkeys(map(str, refusals)))[:2])
         raise UsageError(f"found no sizes for {', '.join(free)}; give them. {reasons}")
     return chosen
+
+
+def outline_if_valid(mod: tvm.IRModule, sizes: Mapping[str, int]) -> Outline | None:
+    try:
+        refuse_unfit(traced := outline_at(mod, sizes))
+    except UsageError:
+        return None
+    return traced
+
+
+def further_sizes(
+    mod: tvm.IRModule,
+    fixed: Mapping[str, int],
+    valid: Mapping[str, int],
+    is_cheap: Callable[[Outline], bool],
+) -> Iterator[tuple[dict[str, int], Outline]]:
+    """Aligned sizes, and ever longer ones for each symbol in turn, while they are cheap.
+
+    `valid` is one of `trial_sizes`, for the other symbols if the graph refuses short ones.
+    """
+    main = entry_of(mod)
+    ranges = {name: stated_range(main, name) for name in symbol_names(mod) if name not in fixed}
+
+    def cycled(pattern: Sequence[int]) -> dict[str, int]:
+        return dict(zip(ranges, itertools.cycle(pattern)))
+
+    def first_that_suits(*options: dict[str, int]) -> tuple[dict[str, int], Outline] | None:
+        for option in options:
+            sizes = {**valid, **{name: _within(n, *ranges[name]) for name, n in option.items()}}
+            if (traced := outline_if_valid(mod, sizes)) and is_cheap(traced):
+                return sizes, traced
+        return None
+
+    if ranges and (aligned := first_that_suits(*map(cycled, _ALIGNED_SIZES))):
+        yield aligned
+    growing = list(ranges)
+    for size in _LONG_SIZES:
+        whole = -(-size // _ROUND_SIZE) * _ROUND_SIZE
+        for name in list(growing):
+            ragged = (cycled(pattern) | {name: size} for pattern in _SHORT_SIZES)
+            if found := first_that_suits(*ragged, {name: whole}, cycled([whole])):
+                yield found
+            else:
+                growing.remove(name)
 
 
 def _within(size: int, least: int, most: float) -> int:

@@ -1,5 +1,6 @@
 """The sets of inputs on which a module is checked."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,37 +10,45 @@ import tvm
 
 from relax_fuse.errors import UsageError
 from relax_fuse.target.devices import resolve_device
+from relax_fuse.transform.collective_limits import collectives_of
 
 from . import shapes
-from .inputs import load_inputs, make_inputs
+from .aiming import Search, is_valid
+from .inputs import inputs_for, load_inputs
+from .outline import Outline, outline
 
 # In elements read or computed; the emulator needs about a minute for this many.
 _EMULATOR_BUDGET = 10**8
+# What all aimed values may cost, in the same unit. With a GPU only the reference takes time.
+_BUDGET, _GPU_FACTOR, _SHARE_OF_A_SIZE = 2**24, 4, 1 / 8
+_WORK_PER_OP = 2000
 
 
 @dataclass(frozen=True, eq=False)
 class Trial:
     sizes: dict[str, int]
     inputs: Sequence[Any]
-    outline: shapes.Outline
+    outline: Outline
     is_made: bool = False
+    #: What it is aimed at, if it is not plain. It can show a fault, but says nothing by passing.
+    aim: str = ""
 
 
 def given(mod: tvm.IRModule, inputs: Sequence[Any]) -> Trial:
-    return Trial({}, inputs, shapes.outline(mod, inputs))
+    return Trial({}, inputs, outline(mod, inputs))
 
 
 def trials_for(
     mod: tvm.IRModule, inputs: Any, sizes: Mapping[str, int] | None, seed: int, device: str
 ) -> list[Trial]:
-    """The options are those of `check`."""
+    """The plain ones. The options are those of `check`."""
     is_budgeted = device == "auto" and resolve_device(device) == "emulator"
     if inputs is None:
         outlines = [(each, shapes.outline_at(mod, each)) for each in shapes.trial_sizes(mod, sizes)]
         if is_budgeted:
-            _refuse_if_too_big(min(outline.work for _, outline in outlines))
+            _refuse_if_too_big(min(traced.work for _, traced in outlines))
             outlines = [pair for pair in outlines if pair[1].work <= _EMULATOR_BUDGET]
-        return [Trial(each, make_inputs(mod, each, seed=seed), o, True) for each, o in outlines]
+        return [Trial(each, inputs_for(o, seed), o, True) for each, o in outlines]
     if sizes:
         raise UsageError("give inputs or sizes, not both: the inputs have their sizes")
     if isinstance(inputs, str | Path):
@@ -50,6 +59,40 @@ def trials_for(
     if is_budgeted:
         _refuse_if_too_big(trial.outline.work)
     return [trial]
+
+
+def aimed_trials(
+    mod: tvm.IRModule,
+    plain: Sequence[Trial],
+    sizes: Mapping[str, int] | None,
+    seed: int,
+    device: str,
+    aim: float,
+) -> tuple[list[Trial], list[str]]:
+    """Trials that go beyond `plain`, and the aims that the budget, times `aim`, has no room for."""
+    if not isinstance(aim, int | float) or not 0 <= aim < math.inf:
+        raise UsageError(f"aim must be a number from 0 up, not {aim!r}")
+    # Ranks must run the same trials, and these depend on each one's data.
+    if not aim or not plain[0].is_made or collectives_of(mod):
+        return [], []
+    is_emulated = resolve_device(device) == "emulator"
+    budget = aim * _BUDGET * (1 if is_emulated else _GPU_FACTOR)
+
+    def cost(traced: Outline) -> int:
+        work = traced.padded_work if is_emulated else traced.work
+        return work + _WORK_PER_OP * (len(traced.steps) + 1)
+
+    first, tried = plain[0], [trial.sizes for trial in plain]
+    search = Search(mod, first.outline, first.inputs, seed, int(budget // cost(first.outline)))
+    aimed = [Trial(first.sizes, inputs, first.outline, True, name) for name, inputs in search]
+    further = shapes.further_sizes(
+        mod, sizes or {}, first.sizes, lambda traced: cost(traced) <= budget * _SHARE_OF_A_SIZE
+    )
+    for each, traced in further:
+        if each not in tried and is_valid(mod, inputs := inputs_for(traced, seed)):
+            tried.append(each)
+            aimed.append(Trial(each, inputs, traced, True, "further sizes"))
+    return aimed, search.left_out
 
 
 def _refuse_if_too_big(work: int) -> None:

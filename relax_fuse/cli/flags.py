@@ -73,6 +73,14 @@ def add_checking_options(parser: argparse.ArgumentParser) -> None:
     add("--inputs", metavar="NPZ", help="arrays for its parameters (default: made to suit)")
     add_size_option(parser, "fix a symbolic extent (default: try several)")
     add("--seed", type=whole, default=0, help="for the inputs that are made (default: 0)")
+    add(
+        "--aim",
+        type=float,
+        default=1,
+        metavar="FACTOR",
+        help="scales the budget for inputs with NaN, negative indices, large sizes and the like; "
+        "0 makes none (default: 1)",
+    )
 
 
 def program_options(args: argparse.Namespace) -> dict[str, Any]:
@@ -81,7 +89,8 @@ def program_options(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def checking_options(args: argparse.Namespace) -> dict[str, Any]:
-    return {**program_options(args), "inputs": args.inputs, "sizes": dict(args.size)}
+    inputs = {"inputs": args.inputs, "sizes": dict(args.size), "aim": args.aim}
+    return program_options(args) | inputs
 
 
 def checked_module(args: argparse.Namespace) -> tvm.IRModule:

@@ -51,7 +51,7 @@ def test_the_table_shows_device_kernels_and_verdict(device, capsys):
     mod = module(lambda x, i: op.take(op.exp(x), i, 0), ((8, 4), "float16"), ((3,), "int32"))
     result = check(mod, device=device)
     assert result.ok and result.identical
-    assert [(row.program, len(row.kernels)) for row in result.rows] == [
+    assert [(row.program, len(row.kernels)) for row in result.rows if not row.aim] == [
         ("unfused", 2),
         ("fused", 1),
     ]
@@ -245,7 +245,7 @@ def test_both_branches_of_a_flag_are_checked():
 
 
 def test_a_branch_that_no_input_takes_is_named():
-    mod = branching(lambda x, _: op.less(op.max(x), relax.const(100.0)), op.exp, op.sin)
+    mod = branching(lambda x, _: op.not_equal(op.max(op.abs(x)), relax.const(-1.0)), op.exp, op.sin)
     result = check(mod, device="emulator", isolate=False, quiet=True)
     assert result.ok and "not checked, since main never ran them: fused_sin\n" in str(result)
 
@@ -259,7 +259,8 @@ def test_a_size_of_one_does_not_decide_for_the_others():
     def graph(x):
         return op.sin((op.max(x) - x) * op.exp(x) * relax.const(1e9))
 
-    result = check(module(graph, (("n",), "float32")), device="emulator", isolate=False, quiet=True)
+    mod = module(graph, (("n",), "float32"))
+    result = check(mod, device="emulator", isolate=False, quiet=True, aim=0)
     assert [row.status for row in result.rows if row.sizes == {"n": 1}] == ["ok", "ok"]
     assert result.verdict == "UNDECIDED"
 

@@ -359,7 +359,7 @@ class TestChecking:
     def test_passes_over_sizes_that_an_index_does_not_fit(self):
         mod = module(lambda x: take(x, relax.const([5], "int32")), (("n", 8), "float32"))
         result = relax_fuse.check(mod, quiet=True)
-        assert result.ok and {row.sizes["n"] for row in result.rows} == {37, 130}
+        assert result.ok and {row.sizes["n"] for row in result.rows if not row.aim} == {37, 130}
 
     @pytest.mark.parametrize("command", ["check", "explain", "reduce"])
     def test_commands(self, command, tmp_path, capsys, monkeypatch):

@@ -15,7 +15,7 @@ from relax_fuse.target.devices import resolve_device
 from relax_fuse.target.options import resolve_target
 
 from ..driver import DEFAULT_TIMEOUT
-from ..trials import trials_for
+from ..trials import aimed_trials, trials_for
 from .failure import Failure, Subject
 from .script import destination, write_script
 from .shrink import shrink
@@ -39,6 +39,7 @@ def reduce(
     output: str | Path | None = None,
     progress: Callable[[Failure], None] = lambda _: None,
     out_of_range: str = "trap",
+    aim: float = 1,
 ) -> Failure | None:
     """The smallest module found within `seconds` that fails as `mod` does; None if it passes.
 
@@ -57,7 +58,9 @@ def reduce(
             write_script(failure, subject, path)
         progress(failure)
 
-    input_sets = [trial.inputs for trial in trials_for(mod, inputs, sizes, seed, device)]
+    trials = trials_for(mod, inputs, sizes, seed, device)
+    trials += aimed_trials(mod, trials, sizes, seed, device, aim)[0]
+    input_sets = [trial.inputs for trial in trials]
     _, failure = subject.test(mod, input_sets, resolved)
     if failure is None:
         return None

@@ -30,7 +30,7 @@ from . import (  # noqa: F401 (they add rules)
 from .bounds import Bounded, is_float
 from .collectives import with_all_ranks
 from .numpy_ops import NUMPY_OPS
-from .primfunc import CpuFunction
+from .primfunc import cpu_function
 from .registry import RULES, Kind, Site
 from .sampling import with_samples
 from .symbols import Scope
@@ -107,7 +107,6 @@ class Interpreter:
         # TVM mistypes a few calls, and so all that follows them.
         self._types_hold = True
         self._scaled_fp8: WeakSet[Bounded] = WeakSet()
-        self._compiled: dict[tirx.PrimFunc, CpuFunction] = {}
 
     def run(self, inputs: Sequence[Any]) -> Any:
         main = entry_of(self._mod)
@@ -203,6 +202,10 @@ class Interpreter:
     def _operator(self, call: relax.Call, scope: Scope, name: str) -> Any:
         op = call.op.name.removeprefix("relax.")
         prim_func = None
+        if op == "assert_op" and not self._dry:
+            holds = self._evaluate(call.args[0], scope)
+            if not (holds.hi.all() if isinstance(holds, Bounded) else holds):
+                raise UsageError("the inputs fail an assertion of the module's own")
         if op in ("print", "assert_op"):
             return ()
         if op in ("call_tir", "call_tir_inplace", "call_tir_with_grad"):
@@ -279,14 +282,12 @@ class Interpreter:
         inplace = [int(k) for k in getattr(call.attrs, "inplace_indices", [-1] * len(types))]
 
         def compute(operands: Any) -> Any:
-            if func not in self._compiled:
-                self._compiled[func] = CpuFunction(func)
             arguments, outputs = list(operands), []
             for ty, shape, position in zip(types, shapes, inplace, strict=True):
                 outputs.append(position if position >= 0 else len(arguments))
                 if position < 0:
                     arguments.append(Bounded.exactly(np.zeros(shape), symbols.dtype_of(ty)))
-            results = self._compiled[func](arguments, outputs)
+            results = cpu_function(func)(arguments, outputs)
             return tuple(results) if several else results[0]
 
         return compute

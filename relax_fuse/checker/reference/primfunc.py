@@ -1,5 +1,6 @@
 """Runs a PrimFunc as plain loops on the CPU, and estimates how far another compiler may stray."""
 
+import functools
 import json
 import re
 from abc import ABC, abstractmethod
@@ -179,6 +180,16 @@ class CpuFunction(OpaqueFunction):
         ]
         (self._wide if wide and self._wide else self._written)(*arguments)
         return [Bounded.exactly(arguments[k].numpy(), operands[k].dtype).value for k in outputs]
+
+
+@functools.lru_cache(maxsize=256)
+def _cpu_function(key: tvm_ffi.StructuralKey) -> CpuFunction:
+    return CpuFunction(key.key)
+
+
+def cpu_function(func: tirx.PrimFunc) -> CpuFunction:
+    """Compiled once for all the sets of inputs of a check."""
+    return _cpu_function(tvm_ffi.StructuralKey(func))
 
 
 def _distance(a: Array, b: Array) -> Array:

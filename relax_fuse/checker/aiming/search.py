@@ -1,0 +1,213 @@
+"""Varies the plain inputs until the graph's cases are met, or the allowance is spent.
+
+Only the reference runs here, so trying a variation costs no compile and no launch.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import tvm
+
+from relax_fuse.errors import UsageError
+
+from ..domains import Domain, dependents, find_domains
+from ..inputs import fill
+from ..outline import Outline
+from ..reference import Bounded, Step
+from ..reference.bounds import Array
+from ..reference.interpreter import Interpreter, as_value
+from ..reference.trees import leaves, map_leaves
+from ..strays import stray_index
+from . import variations
+from .cases import Case, Place, cases_of, placed
+from .thresholds import find_thresholds
+from .variations import Input, Variation, one_sided, planting, scaled, shifted
+
+# Every graph gets these, the most telling first.
+_ALWAYS: tuple[tuple[str, Variation], ...] = (
+    ("thresholds", variations.at_thresholds),
+    ("NaN", planting(np.nan)),
+    ("a wide range", variations.wide_range),
+    ("infinities", planting(-np.inf, np.inf)),
+    ("ties and signed zeros", variations.ties),
+    ("masks", variations.zeros_and_ones),
+)
+# These are for the cases that remain, mildest first, since bounds widen as values grow.
+_AS_NEEDED: tuple[tuple[str, Variation], ...] = (
+    ("large values", scaled(4)),
+    ("small values", scaled(2**-9)),
+    ("negative values", one_sided(-1)),
+    ("positive values", one_sided(1)),
+    ("large values", scaled(16)),
+    ("large values", scaled(256)),
+    ("a large mean", shifted(256)),
+    ("negative values", one_sided(-128)),
+    ("positive values", one_sided(128)),
+    *[("thresholds", variations.at_thresholds)] * 4,
+    ("small values", scaled(2**-20)),
+    ("large values", scaled(2**14)),
+    ("large values", scaled(2**32)),
+)
+# Inputs that vary together may cancel, as in a - b. So then each varies alone.
+_ALONE = (("negative values", one_sided(-128)), ("positive values", one_sided(128)))
+_MOST_ALONE = 4
+
+
+@dataclass(frozen=True)
+class _Run:
+    inputs: list[Any]
+    held: tuple[Any, ...]
+    steps: list[Step]
+    #: The share of the results' elements that are finite.
+    finite: float
+
+
+def _least(domain: Domain) -> int:
+    return int(np.min(domain.span.least)) if domain.span else 0
+
+
+def _may_stray(step: Step) -> bool:
+    """Whether a right program could meet an index out of range, which would stop it."""
+    if all(x.is_exact for x in leaves(step.operands) if "int" in x.dtype):
+        return bool(stray_index(step))
+    ends = (lambda x: replace(x, value=x.lo), lambda x: replace(x, value=x.hi))
+    return any(stray_index(replace(step, operands=map_leaves(end, step.operands))) for end in ends)
+
+
+def is_valid(mod: tvm.IRModule, inputs: Sequence[Any]) -> bool:
+    """Whether the graph takes these inputs, which some ops can tell only from their values."""
+    strays: list[bool] = []
+    try:
+        Interpreter(mod, observe=lambda step: strays.append(_may_stray(step))).run(inputs)
+    except UsageError:
+        return False
+    return not any(strays)
+
+
+class Search:
+    """Yields each aim, with inputs for it. `runs` is how often it may run the reference."""
+
+    def __init__(
+        self, mod: tvm.IRModule, outline: Outline, plain: Sequence[Any], seed: int, runs: int
+    ) -> None:
+        self._outline, self._plain, self._runs = outline, list(plain), runs
+        self._rng = np.random.default_rng([seed, 1])
+        self._steps: list[Step] = []
+        self._interpreter = Interpreter(mod, observe=self._steps.append)
+        self._met: dict[Case, bool] = {}
+        #: The aims that every graph should get, but for which the allowance was too small.
+        self.left_out: list[str] = []
+
+    def __iter__(self) -> Iterator[tuple[str, list[Any]]]:
+        if self._runs < 2:
+            self.left_out.append("any aimed values")
+            return
+        if (plain := self._run(self._plain)) is None:
+            return
+        self._survey(plain)
+        yield from self._kept("negative indices", self._with_negative_indices())
+        for aim, variation in _ALWAYS:
+            yield from self._always(aim, variation)
+        for aim, variation in _AS_NEEDED:
+            yield from self._if_new(aim, self._varied(variation, self._feeding_the_unmet()))
+        for position in sorted(self._feeding_the_unmet())[:_MOST_ALONE]:
+            for aim, variation in _ALONE:
+                chosen = {position} & self._feeding_the_unmet()
+                yield from self._if_new(aim, self._varied(variation, chosen))
+
+    def _survey(self, plain: _Run) -> None:
+        tensors, domains = leaves(plain.held), find_domains(self._outline)
+        thresholds = find_thresholds(plain.steps, dependents(plain.held, plain.steps))
+        self._inputs = [
+            Input(x.numpy(), domains[like], thresholds.get(x))
+            for x, like in zip(tensors, leaves(self._outline.inputs), strict=True)
+        ]
+        self._finite, self._met = plain.finite, cases_of(plain.steps)
+        sources = {x: frozenset([position]) for position, x in enumerate(tensors)}
+        self._sources: dict[Place, frozenset[int]] = {}
+        place = placed()
+        for step in plain.steps:
+            feeding = frozenset[int]().union(*(sources.get(x, ()) for x in leaves(step.operands)))
+            self._sources[place(step)] = feeding
+            sources |= dict.fromkeys(leaves(step.result), feeding)
+
+    def _feeding_the_unmet(self) -> set[int]:
+        unmet = {place for (place, _), is_met in self._met.items() if not is_met}
+        # An op in a branch that the plain inputs did not take may depend on any of them.
+        everything = range(len(self._inputs))
+        return {position for place in unmet for position in self._sources.get(place, everything)}
+
+    def _with_negative_indices(self) -> list[Array]:
+        domains = find_domains(self._outline, from_the_end=True)
+        return [
+            fill(self._rng, like, domains[like])
+            if _least(domains[like]) < _least(x.domain)
+            else x.plain
+            for x, like in zip(self._inputs, leaves(self._outline.inputs), strict=True)
+        ]
+
+    def _varied(self, variation: Variation, positions: Collection[int]) -> list[Array]:
+        with np.errstate(all="ignore"):
+            return [
+                variation(x, self._rng) if at in positions and x.is_free else x.plain
+                for at, x in enumerate(self._inputs)
+            ]
+
+    def _always(self, aim: str, variation: Variation) -> Iterator[tuple[str, list[Any]]]:
+        run = yield from self._kept(aim, self._varied(variation, range(len(self._inputs))))
+        # One NaN among the weights spoils every result, and so hides what happens to it.
+        if run and not self._is_telling(run) and len(self._inputs) > 1:
+            data = [at for at, x in enumerate(self._inputs) if x.is_real and x.is_free][:1]
+            yield from self._kept(aim, self._varied(variation, data))
+
+    def _kept(self, aim: str, tensors: list[Array]) -> Any:
+        if not self._differs(tensors):
+            return None
+        if self._runs <= 0:
+            self.left_out.append(aim)
+        elif run := self._run(self._arranged(tensors)):
+            self._note(run)
+            yield aim, run.inputs
+            return run
+        return None
+
+    def _if_new(self, aim: str, tensors: list[Array]) -> Iterator[tuple[str, list[Any]]]:
+        run = self._run(self._arranged(tensors)) if self._differs(tensors) else None
+        if run and self._note(run):
+            yield aim, run.inputs
+
+    def _is_telling(self, run: _Run) -> bool:
+        return run.finite >= self._finite / 4
+
+    def _note(self, run: _Run) -> bool:
+        """Whether `run` meets a new case, and leaves enough finite for that to show."""
+        cases = cases_of(run.steps) if self._is_telling(run) else {}
+        new = [case for case, is_met in cases.items() if is_met and not self._met.get(case)]
+        self._met = cases | self._met | dict.fromkeys(new, True)
+        return bool(new)
+
+    def _differs(self, tensors: list[Array]) -> bool:
+        pairs = zip(tensors, self._inputs, strict=True)
+        return any(new.tobytes() != x.plain.tobytes() for new, x in pairs)
+
+    def _arranged(self, tensors: list[Array]) -> list[Any]:
+        remaining = iter(tensors)
+        return list(map_leaves(lambda _: next(remaining), self._outline.inputs))
+
+    def _run(self, inputs: list[Any]) -> _Run | None:
+        """None if the allowance is spent, or the graph does not take these inputs."""
+        if self._runs <= 0:
+            return None
+        self._runs -= 1
+        self._steps.clear()
+        held = as_value(inputs)
+        try:
+            results: list[Bounded] = leaves(self._interpreter.run(held))
+        except UsageError:
+            return None
+        if any(map(_may_stray, self._steps)):
+            return None
+        shares = [np.mean(np.isfinite(x.value) & ~x.unbounded) for x in results if x.value.size]
+        return _Run(inputs, held, list(self._steps), float(np.mean(shares or [1])))

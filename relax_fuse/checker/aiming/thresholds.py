@@ -1,0 +1,107 @@
+"""Values of each input at which some branch of the graph turns.
+
+Each starts at its comparison, and is solved backwards for the inputs. Through an op that has no
+inverse here it passes as it is, which is a fair guess for a `max` or a `where`.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tvm
+import tvm_ffi
+from tvm import tirx
+
+from ..reference import Bounded, Step
+from ..reference.bounds import Array
+from ..reference.trees import leaves
+from .cases import COMPARISONS, values_of
+
+_MOST_PER_TENSOR = 32
+_TIR_BRANCHES = (tirx.Min, tirx.Max, tirx.LT, tirx.LE, tirx.GT, tirx.GE, tirx.EQ, tirx.NE)
+# From a result to the operand that gives it.
+_INVERSES: dict[str, Callable[[Array], Any]] = {
+    "negative": np.negative,
+    "abs": lambda y: [y, -y],
+    "square": lambda y: [np.sqrt(y), -np.sqrt(y)],
+    "sqrt": np.square,
+    "rsqrt": lambda y: y**-2,
+    "exp": np.log,
+    "log": np.exp,
+    "tanh": np.arctanh,
+    "sigmoid": lambda y: np.log(y / (1 - y)),
+    **dict.fromkeys(("round", "floor", "ceil", "trunc"), lambda y: [y, y - 0.5, y + 0.5]),
+}
+# Given the other operand as well: to the first operand, and to the second.
+_BINARY_INVERSES: dict[str, tuple[Callable[[Array, Array], Array], ...]] = {
+    "add": (np.subtract, np.subtract),
+    "subtract": (np.add, lambda y, a: a - y),
+    "multiply": (np.divide, np.divide),
+    "divide": (np.multiply, lambda y, a: a / y),
+    "floor_divide": (np.multiply, lambda y, a: a / y),
+}
+
+
+def _some(numbers: Any, most: int = _MOST_PER_TENSOR) -> Array:
+    """Distinct finite numbers, evenly chosen with both ends among them."""
+    distinct = np.unique(np.asarray(numbers, "float64"))
+    distinct = distinct[np.isfinite(distinct)]
+    return distinct[np.linspace(0, distinct.size - 1, min(distinct.size, most)).astype(int)]
+
+
+def _compared_in(func: tirx.PrimFunc) -> list[float]:
+    """The constants with which a PrimFunc compares something that it has loaded."""
+    found: list[float] = []
+
+    def note(node: Any) -> None:
+        for constant, other in ((node.a, node.b), (node.b, node.a)):
+            if isinstance(constant, tirx.FloatImm | tirx.IntImm):
+                load = (tvm.ir.TensorLoad, lambda _, c=constant: found.append(c.value))
+                tvm_ffi.structural_walk(other, load)
+
+    tvm_ffi.structural_walk(func.body, [(kind, note) for kind in _TIR_BRANCHES])
+    return found
+
+
+def _own(step: Step, variable: set[Bounded]) -> Iterator[tuple[Any, Any]]:
+    if step.prim_func is not None:
+        constants = _compared_in(step.prim_func)
+        yield from ((x, constants) for x in leaves(step.operands))
+    elif step.op == "clip":
+        yield step.operands[0], step.operands[1:]
+    elif step.op in (*COMPARISONS, "maximum", "minimum", "bucketize"):
+        for x, other in (step.operands, step.operands[::-1]):
+            if not (isinstance(other, Bounded) and other in variable):
+                yield x, values_of(other)
+    elif step.op == "nn.softplus":
+        yield step.operands[0], np.divide(float(step.attrs.threshold), float(step.attrs.beta))
+
+
+def _solved(step: Step, wanted: Array, variable: set[Bounded]) -> Iterator[tuple[Any, Any]]:
+    op = step.op if step.prim_func is None else ""
+    if op == "multiply" and step.operands[0] is step.operands[1]:
+        op = "square"
+    if op in _INVERSES:
+        yield step.operands[0], _INVERSES[op](wanted)
+    elif op in _BINARY_INVERSES:
+        pairs = step.operands, step.operands[::-1]
+        for (x, other), inverse in zip(pairs, _BINARY_INVERSES[op], strict=True):
+            is_fixed = not (isinstance(other, Bounded) and other in variable)
+            yield x, inverse(wanted[:, None], _some(values_of(other), 2)) if is_fixed else wanted
+    else:
+        yield from ((x, wanted) for x in leaves(step.operands))
+
+
+def find_thresholds(steps: Sequence[Step], variable: set[Bounded]) -> dict[Bounded, Array]:
+    """For those of the `variable` tensors, which depend on an input, that have any."""
+    found: dict[Bounded, Array] = {}
+    with np.errstate(all="ignore"):
+        for step in reversed(steps):
+            pairs = list(_own(step, variable))
+            for result in filter(found.__contains__, leaves(step.result)):
+                pairs += _solved(step, found[result], variable)
+            for x, numbers in pairs:
+                is_wanted = isinstance(x, Bounded) and x in variable and x.dtype != "bool"
+                if is_wanted and (new := _some(numbers)).size:
+                    found[x] = _some([*found.get(x, ()), *new])
+    return found

@@ -1,0 +1,205 @@
+"""Faults that plain inputs miss, and aimed ones must find.
+
+The wrong graph is run by the reference here, so nothing is compiled until the last tests.
+"""
+
+import numpy as np
+import pytest
+import tvm
+from support.graphs import bind, module
+from tvm import relax
+from tvm.relax import op
+
+from relax_fuse import check, get_pipeline
+from relax_fuse.checker.compare import compare
+from relax_fuse.checker.reference import enclose, evaluate
+from relax_fuse.checker.shapes import trial_sizes
+from relax_fuse.checker.trials import aimed_trials, trials_for
+from relax_fuse.errors import UsageError
+from relax_fuse.target.options import resolve_target
+
+c, nn = relax.const, op.nn
+X, HALF, IDS = ((8, 32), "float32"), ((8, 32), "float16"), ((6,), "int64")
+ROW, WEIGHT, SCALAR = ((32,), "float32"), ((32, 32), "float32"), ((), "float32")
+
+
+def i64(value):
+    return c(value, "int64")
+
+
+def trials_of(mod, aim=1 / 16):
+    plain = trials_for(mod, None, None, 0, "emulator")
+    return plain, aimed_trials(mod, plain, None, 0, "emulator", aim)[0]
+
+
+def naive_softmax(x):
+    return op.exp(x) / op.sum(op.exp(x), -1, True)
+
+
+def deep(x, w):
+    return op.matmul(op.tanh(op.matmul(x, w)), w)
+
+
+def first(count, x, axis):
+    return op.sum(op.strided_slice(x, [axis], [0], [count], [1], assume_inbound=False))
+
+
+def select(test):
+    return lambda x, *rest: op.where(test(x, *rest), op.zeros_like(x), x + op.ones_like(x))
+
+
+def one_pass_variance(x):
+    return op.mean(x * x, 1) - op.square(op.mean(x, 1))
+
+
+FAULTS = {
+    "clip dropped": (lambda x: op.clip(x, -50, 50), lambda x: x, X),
+    "lower bound dropped": (lambda x: op.clip(x, -6e4, 6e4), lambda x: op.clip(x, -7e4, 6e4), HALF),
+    "clip after products": (lambda x, w: op.clip(op.matmul(x, w), -3e4, 3e4), op.matmul, X, WEIGHT),
+    "clip of a scalar": (lambda x: op.clip(x, -9, 9), lambda x: op.maximum(x, c(-9.0)), SCALAR),
+    "integer clip": (lambda i: op.clip(i, -(10**6), 10**6), lambda i: i, IDS),
+    "strictness": (select(lambda x: x > c(7.3)), select(lambda x: x >= c(7.3)), X),
+    "threshold moved": (
+        select(lambda x: x * c(3.0) + c(1.0) > c(100.0)),
+        select(lambda x: x * c(3.0) + c(1.0) > c(100.01)),
+        X,
+    ),
+    "tie of two inputs": (select(op.greater), select(op.greater_equal), X, X),
+    "one token": (select(lambda i: op.equal(i, i64(50256))), lambda i: i + i64(1), IDS),
+    "NaN in relu": (nn.relu, lambda x: op.where(x > c(0.0), x, c(0.0)), X),
+    "NaN guard": (lambda x: op.where(op.isnan(x), c(0.0), x), lambda x: x, X),
+    "NaN in maximum": (op.maximum, lambda a, b: op.where(a > b, a, b), X, X),
+    "NaN in minimum": (op.minimum, lambda a, b: op.where(a > b, b, a), X, X),
+    "infinity": (lambda x: op.isfinite(x), lambda x: op.logical_not(op.isnan(x)), X),
+    "finite start": (lambda x: op.max(x, 1), lambda x: op.maximum(op.max(x, 1), c(-3e38)), X),
+    "zero's sign": (lambda x: x + c(0.0), lambda x: x, X),
+    "rounding of halves": (
+        lambda x: op.abs(op.round(x)),
+        lambda x: op.floor(op.abs(x) + c(0.5)),
+        X,
+    ),
+    "last of equals": (
+        lambda x: op.argmax(x, 1),
+        lambda x: i64(31) - op.argmax(op.flip(x, 1), 1),
+        X,
+    ),
+    "large scores": (nn.softmax, naive_softmax, X),
+    "large scores, deep": (
+        lambda x, w: nn.softmax(deep(x, w)),
+        lambda x, w: naive_softmax(bind(deep(x, w))),
+        *(X, WEIGHT),
+    ),
+    "maximum from 0": (op.max, lambda x: nn.relu(op.max(x)), X),
+    "epsilon": (
+        lambda x, g: nn.rms_norm(x, g, -1, 1e-6),
+        lambda x, g: nn.rms_norm(x, g, -1, 2e-6),
+        *(X, ROW),
+    ),
+    "large mean": (lambda x: op.variance(x, 1), one_pass_variance, X),
+    "index not wrapped": (
+        lambda x, i: op.take(x, i, 0),
+        lambda x, i: op.take(x, op.maximum(i, i64(0)), 0),
+        *(X, IDS),
+    ),
+    "scatter not wrapped": (
+        lambda x, i, u: op.scatter_elements(x, i, u),
+        lambda x, i, u: op.scatter_elements(x, op.abs(i), u),
+        *(ROW, IDS, ((6,), "float32")),
+    ),
+    "32 bits": (lambda i: i, lambda i: op.astype(op.astype(i, "int32"), "int64"), IDS),
+    "past a block": (op.sum, lambda x: first(1024, x, 0), (("n", 4), "float32")),
+    "the second symbol": (op.sum, lambda x: first(256, x, 1), (("b", "n"), "float32")),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_only_aimed_inputs_find(fault):
+    right, wrong, *specs = FAULTS[fault]
+    right, wrong = module(right, *specs), module(wrong, *specs)
+
+    def finds(trial):
+        outputs = compare(evaluate(wrong, trial.inputs), enclose(right, trial.inputs))
+        return not all(output.ok for output in outputs)
+
+    plain, aimed = trials_of(right)
+    assert not any(map(finds, plain)) and any(map(finds, aimed))
+
+
+def test_a_threshold_inside_tir_is_reached():
+    mod = relax.transform.LegalizeOps()(module(lambda x: op.clip(x, -5000, 5000), X))
+    assert any((trial.inputs[0] == 5000).any() for trial in trials_of(mod)[1])
+
+
+def test_sizes_are_aligned_too_and_pass_a_wave():
+    mod = module(op.exp, (("n",), "float32"))
+    sizes = {trial.sizes["n"] for trial in trials_of(mod, aim=1)[1]}
+    assert max(sizes) > 2**16 and any(size % 8 == 0 for size in sizes)
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_symbolic_convolution_passes_over_sizes_below_its_kernel(stride):
+    def graph(x, w):
+        return nn.max_pool2d(nn.conv2d(x, w, stride), (2, 2), (2, 2))
+
+    mod = module(graph, (("n", 2, "h", "w"), "float32"), ((2, 2, 5, 5), "float32"))
+    plain, aimed = trials_of(mod, aim=1 / 4)
+    assert all(evaluate(mod, trial.inputs).size for trial in (*plain, *aimed))
+    assert max(trial.sizes["w"] for trial in aimed) > 256 and len(trial_sizes(mod)) > 1
+
+
+@pytest.mark.parametrize(
+    "mod",
+    [
+        module(op.matmul, (("m", "k"), "float32"), (("j", "n"), "float32")),
+        module(nn.conv1d, ((1, "c", 9), "float32"), ((2, "i", 3), "float32")),
+    ],
+    ids=["product", "convolution"],
+)
+def test_extents_that_must_be_equal_are(mod):
+    plain, aimed = trials_of(mod)
+    assert all(evaluate(mod, trial.inputs).size for trial in (*plain, *aimed))
+
+
+def test_inputs_that_the_module_refuses_are_not_tried():
+    builder, x = relax.BlockBuilder(), relax.Var("x", relax.TensorType(*X))
+    with builder.function("main", [x], pure=False):
+        builder.emit(op.assert_op(builder.emit(op.less(op.max(x), c(100.0)))))
+        builder.emit_func_output(builder.emit(op.exp(x)))
+    aimed = trials_of(builder.get())[1]
+    assert aimed and all(trial.inputs[0].max() < 100 for trial in aimed)
+
+
+def test_an_index_computed_from_floats_stays_in_range():
+    def graph(table, x):
+        return op.take(table, op.astype(op.abs(x) * c(2.0), "int32"), 0)
+
+    assert all(np.nanmax(np.abs(t.inputs[1])) < 16 for t in trials_of(module(graph, ROW, X))[1])
+
+
+def checked(mod, **options):
+    return check(mod, device="emulator", isolate=False, quiet=True, **options)
+
+
+def test_a_finding_names_its_aim_and_zero_turns_aiming_off():
+    right, wrong, spec = FAULTS["NaN in relu"]
+    lowered = get_pipeline(resolve_target(None))(module(wrong, spec))
+    planted = tvm.transform.module_pass(lambda *_: lowered, opt_level=0, name="Planted")
+    assert "\ncustom with NaN: output" in str(checked(module(right, spec), pipeline=planted))
+    assert checked(module(right, spec), pipeline=planted, aim=0).ok
+
+
+def test_a_branch_that_no_input_reaches_is_reported():
+    result = checked(module(lambda x: op.clip(op.abs(x), -1, 60), X), pipeline="unfused")
+    assert result.ok and result.unreached == ("gv = clip below -1",)
+    assert "\nno input reached: gv = clip below -1\n" in str(result)
+
+
+def test_what_the_budget_leaves_out_is_reported():
+    result = checked(module(nn.relu, X), pipeline="unfused", aim=1e-3)
+    assert "NaN" in {row.aim for row in result.rows} and "infinities" in result.not_aimed
+
+
+@pytest.mark.parametrize("aim", [-1, np.nan, "all"])
+def test_a_bad_aim_is_refused(aim):
+    with pytest.raises(UsageError, match="aim must be a number from 0 up"):
+        checked(module(nn.relu, X), aim=aim)
