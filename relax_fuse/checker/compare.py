@@ -1,13 +1,15 @@
 """Compares a program's outputs with the reference, or with another program's."""
 
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from .reference import Bounded, scale_of
 from .reference.bounds import Array, is_float, ulp
+from .reference.selections import Part, pick
 
 
 @dataclass(frozen=True)
@@ -42,14 +44,16 @@ class Comparison:
     first: Element | None = None
     # A difference of shape, dtype or structure, after which values are not compared.
     malformed: str = ""
-    # Like the next, over the elements that were judged; None if there are none.
-    max_error: float | None = None
+    # Like the next, over the elements that were judged; NaN if there are none.
+    max_error: float = math.nan
     # The greatest error as a share of its element's tolerance; above 1 is wrong.
-    share_of_bound: float | None = None
+    share_of_bound: float = math.nan
     # Elements for which the reference allows so much that agreeing with it means little.
     undecided: int = 0
     # How many of the reference's elements are neither NaN nor infinite, if it is a tensor.
     finite: int | None = None
+    # Elements outside the sample by which a large tensor was judged. `size` leaves them out.
+    unsampled: int = 0
 
     @property
     def ok(self) -> bool:
@@ -90,6 +94,8 @@ def vague(expected: Bounded) -> Array:
     """Which elements may be so far off that agreeing with the reference means little."""
     if expected.is_exact:
         return np.broadcast_to(False, expected.shape)
+    if expected.dtype == "bool":
+        return expected.uncertain
     far = np.maximum(scale_of(expected) / 2, 2.0**-10)
     floor = 4 * ulp(scale_of(expected), expected.dtype) if is_float(expected.dtype) else 1
     return np.asarray(expected.radius > np.maximum(far, floor))
@@ -108,20 +114,29 @@ def _compare_values(name: str, actual: Array, expected: Bounded) -> Comparison:
         size=actual.size,
         wrong=int(np.count_nonzero(wrong)),
         first=first_element(actual, expected, wrong) if wrong.any() else None,
-        max_error=float(error.max(initial=0, where=judged)) if is_known else None,
-        share_of_bound=float(share.max(initial=0, where=judged)) if is_known else None,
+        max_error=float(error.max(initial=0, where=judged)) if is_known else math.nan,
+        share_of_bound=float(share.max(initial=0, where=judged)) if is_known else math.nan,
         undecided=actual.size - int(np.count_nonzero(judged)),
         finite=int(np.count_nonzero(np.isfinite(expected.value))),
     )
 
 
+def compare_part(name: str, actual: Array, expected: Part) -> Comparison:
+    comparison = _compare_values(name, pick(actual, expected.selection), expected.bounds)
+    if first := comparison.first:
+        pairs = zip(first.index, expected.selection, strict=True)
+        first = replace(first, index=tuple(k if at is None else int(at[k]) for k, at in pairs))
+    return replace(comparison, first=first, unsampled=actual.size - comparison.size)
+
+
 def _describe(value: Any) -> str:
     if isinstance(value, tuple | list):
         return f"a tuple of {len(value)}"
-    return "a tensor" if isinstance(value, np.ndarray | Bounded) else repr(value)
+    return "a tensor" if isinstance(value, np.ndarray | Part) else repr(value)
 
 
 def _compare(name: str, actual: Any, expected: Any) -> Iterator[Comparison]:
+    expected = Part.all_of(expected) if isinstance(expected, Bounded) else expected
     if (
         isinstance(expected, tuple)
         and isinstance(actual, tuple | list)
@@ -129,13 +144,13 @@ def _compare(name: str, actual: Any, expected: Any) -> Iterator[Comparison]:
     ):
         for k, pair in enumerate(zip(actual, expected, strict=True)):
             yield from _compare(f"{name}[{k}]", *pair)
-    elif isinstance(expected, Bounded) and isinstance(actual, np.ndarray):
+    elif isinstance(expected, Part) and isinstance(actual, np.ndarray):
         if actual.shape != expected.shape:
             yield Comparison(name, malformed=f"has shape {actual.shape}, expected {expected.shape}")
-        elif str(actual.dtype) != expected.dtype:
-            yield Comparison(name, malformed=f"has dtype {actual.dtype}, expected {expected.dtype}")
+        elif str(actual.dtype) != (dtype := expected.bounds.dtype):
+            yield Comparison(name, malformed=f"has dtype {actual.dtype}, expected {dtype}")
         else:
-            yield _compare_values(name, actual, expected)
+            yield compare_part(name, actual, expected)
     elif _describe(actual) == _describe(expected) or (np.isscalar(actual) and actual == expected):
         yield Comparison(name, size=1, max_error=0.0, share_of_bound=0.0)
     elif not (actual is None and expected == ()):

@@ -1,5 +1,6 @@
 """`check`: a pipeline and the unfused program on the same inputs, both against the reference."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -22,18 +23,23 @@ from relax_fuse.transform.collective_limits import collectives_of
 from . import dump as dumps
 from .aiming import Branches
 from .blame import first_wrong_pass
-from .compare import Comparison, compare, compare_bits
+from .compare import Comparison, compare_bits
+from .evidence import Judgement, judge
 from .execution import Job, Outcome, Run, program_name
 from .isolation import execute
-from .localise import Culprit, localise, source_ops
+from .localise import Culprit, source_ops
 from .ranks import pooled
-from .reference import Step, enclose
+from .reference import Step, Trace
+from .reference.steps import Deferred
 from .reference.trees import leaves
 from .result import Finding, Result, Row
 from .strays import stray_index
 from .trials import Trial, aimed_trials, given, trials_for
 
 DEFAULT_TIMEOUT, LONGEST_TIMEOUT = 300.0, 1e6
+# In elements read or computed. Up to the first the reference keeps every tensor of a run, and
+# up to the second it judges every element.
+_HELD_WHOLE, _JUDGED_WHOLE = 2**24, 2**27
 
 
 def _promises_same_bits(report: Any, steps: Sequence[Step]) -> bool:
@@ -67,14 +73,14 @@ def _undecided_if_blank(output: Comparison) -> Comparison:
     """Nearly any wrong program would give the same NaNs and infinities."""
     if output.finite != 0 or not output.ok or not output.size:
         return output
-    return replace(output, undecided=output.size, max_error=None, share_of_bound=None)
+    return replace(output, undecided=output.size, max_error=math.nan, share_of_bound=math.nan)
 
 
 def _not_run(outcomes: Sequence[Outcome]) -> tuple[str, ...]:
     """Only our own pipelines report their kernels, so for another the unfused program tells."""
     for outcome in reversed(outcomes):
         if outcome.report is not None:
-            ran = {launch.kernel for run in outcome.runs for launch in run.launches}
+            ran = {kernel for run in outcome.runs for kernel in run.kernels}
             made = (k.name for k in outcome.report.kernels if k.kind != "collective")
             return tuple(name for name in dict.fromkeys(made) if name not in ran)
     return ()
@@ -97,16 +103,23 @@ class _Checker:
         *_, tested = self._jobs
         # Our pipelines round each op. Others are allowed the multiply-adds that nvcc makes.
         self._contraction = tested not in OUR_PIPELINES
-        bounds = self._enclose(self._jobs[tested])
+        traces = self._trace(self._jobs[tested])
         job = self._jobs[tested]
         outcomes = {tested: execute(job, **self._execution)}
-        if tested != "unfused" and (not self._lean or self._bits_matter(outcomes[tested], bounds)):
+        if tested != "unfused" and (not self._lean or self._bits_matter(outcomes[tested], traces)):
             outcomes = {"unfused": execute(self._jobs["unfused"], **self._execution), **outcomes}
         same: list[bool] = []
-        for k, (trial, expected) in enumerate(zip(self._trials, bounds, strict=True)):
+        for k, (trial, trace) in enumerate(zip(self._trials, traces, strict=True)):
             runs = {name: o.runs[k] for name, o in outcomes.items() if k < len(o.runs)}
-            for name, run in runs.items():
-                self._judge(name, run, outcomes[name], trial, expected)
+            judged = None
+            for name, outcome in outcomes.items():
+                if name in runs and not runs[name].failure:
+                    judged = judge(trace, runs[name], judged, trial.outline.work > _JUDGED_WHOLE)
+                else:
+                    judged = None
+                    trace.steps.finish_exchanges({})
+                if name in runs:
+                    self._record(name, runs[name], judged, outcome, trial)
             if len(runs) == 2 and not any(run.failure for run in runs.values()):
                 same.append(self._same_bits(tested, runs, outcomes[tested].report, trial))
         # A GPU gives the right values for many a race and overrun.
@@ -129,19 +142,21 @@ class _Checker:
             unreached=() if self._findings else self._branches.unreached,
         )
 
-    def _enclose(self, job: Job) -> list[Any]:
-        """The reference's results. Sets aside inputs of our own making that index out of range."""
-        bounds = {}
+    def _trace(self, job: Job) -> list[Trace]:
+        """The reference's runs. Sets aside inputs of our own making that index out of range."""
+        traces = {}
         for trial in self._trials:
             note_branches = self._branches.watcher()
 
             def watch(step: Step, trial: Trial = trial, note: Any = note_branches) -> None:
-                note(step)
+                if not step.is_deferred:
+                    note(step)
                 if traps(job.out_of_range) and (stray := stray_index(step)):
                     self._strays.setdefault(trial, stray)
 
-            bounds[trial] = enclose(
-                job.mod, trial.inputs, contraction=self._contraction, watch=watch
+            defers = trial.outline.work > _HELD_WHOLE
+            traces[trial] = Trace(
+                job.mod, trial.inputs, contraction=self._contraction, defers=defers, watch=watch
             )
         # Ranks must run the same trials.
         if not collectives_of(job.mod):
@@ -152,30 +167,34 @@ class _Checker:
         if self._strays.keys() & self._trials and job.pipeline != "unfused":
             # It may be padding, which a kernel of one op cannot know.
             self._jobs["unfused"] = replace(self._jobs["unfused"], out_of_range="clamp")
-        return [bounds[trial] for trial in self._trials]
+        return [traces[trial] for trial in self._trials]
 
-    def _bits_matter(self, outcome: Outcome, bounds: Sequence[Any]) -> bool:
+    def _bits_matter(self, outcome: Outcome, traces: Sequence[Trace]) -> bool:
         """Whether the unfused program's bits could show a fault that the reference allows."""
         is_promised = _promises_same_bits(outcome.report, self._trials[0].outline.steps)
-        return is_promised and any(x.uncertain.any() for x in leaves(tuple(bounds)))
+        outputs = (x for trace in traces for x in leaves(trace.outputs))
+        return is_promised and any(isinstance(x, Deferred) or x.uncertain.any() for x in outputs)
 
-    def _judge(self, name: str, run: Run, outcome: Outcome, trial: Trial, expected: Any) -> None:
-        kernels = tuple(launch.kernel for launch in run.launches)
-        outputs = () if run.failure else tuple(compare(run.outputs, expected))
-        if trial.is_made and not run.failure:
+    def _record(
+        self, name: str, run: Run, judged: Judgement | None, outcome: Outcome, trial: Trial
+    ) -> None:
+        outputs, fault = (judged.comparisons, judged.followed.fault) if judged else ((), None)
+        if trial.is_made:
             outputs = tuple(map(_undecided_if_blank, outputs))
+        if fault and all(output.ok for output in outputs):
+            outputs = (fault.comparison, *outputs)
         status = run.failure.kind if run.failure else _status(outputs)
         if trial in self._strays and status in _after_a_stray(name):
             remedy = "give inputs that are in range" if trial.is_made else "correct the inputs"
             raise UsageError(f'{self._strays[trial]}; {remedy}, or choose out_of_range="clamp"')
-        self._rows.append(Row(name, trial.sizes, kernels, outputs, status, trial.aim))
+        self._rows.append(Row(name, trial.sizes, run.kernels, outputs, status, trial.aim))
         if name in self._findings:
             return
         if failure := run.failure:
             culprit = None
-            if kernels:
-                ops = source_ops(kernels[-1], outcome.report, trial.outline.steps)
-                culprit = Culprit(kernels[-1], ops)
+            if run.kernels:
+                ops = source_ops(run.kernels[-1], outcome.report, trial.outline.steps)
+                culprit = Culprit(run.kernels[-1], ops)
             self._findings[name] = Finding(
                 name,
                 status,
@@ -188,7 +207,12 @@ class _Checker:
             )
         elif status == "mismatch":
             message = "; ".join(str(output) for output in outputs if not output.ok)
-            culprit = None if self._lean else self._localise(name, trial, outcome.report)
+            culprit = None
+            if fault:
+                ops = source_ops(fault.kernel, outcome.report, trial.outline.steps)
+                culprit = Culprit(
+                    fault.kernel, ops, fault.comparison.output, fault.comparison.first
+                )
             self._findings[name] = Finding(
                 name, status, message, trial.sizes, culprit, aim=trial.aim
             )
@@ -209,16 +233,6 @@ class _Checker:
 
         return first_wrong_pass(outcome.passes, is_wrong)
 
-    def _localise(self, name: str, trial: Trial, report: Any) -> Culprit | None:
-        job = replace(
-            self._jobs[name], input_sets=[trial.inputs], trace=True, dump=None, guard=False
-        )
-        if collectives_of(job.mod):
-            return None  # The ranks that were right would not join another run.
-        steps: list[Step] = []
-        enclose(job.mod, trial.inputs, contraction=self._contraction, observe=steps.extend)
-        return localise(execute(job, **self._execution).runs[0].launches, steps, report)
-
     def _same_bits(self, tested: str, runs: dict[str, Run], report: Any, trial: Trial) -> bool:
         comparisons = compare_bits(runs[tested].outputs, runs["unfused"].outputs)
         different = [comparison for comparison in comparisons if not comparison.ok]
@@ -234,7 +248,7 @@ def _jobs(
 ) -> dict[str, Job]:
     """The program under test comes last."""
     name = program_name(pipeline)
-    unfused = Job(mod, "unfused", device, target, (), out_of_range=out_of_range)
+    unfused = Job(mod, "unfused", device, target, (), observe=True, out_of_range=out_of_range)
     tested = replace(unfused, pipeline=pipeline, guard=guard and name not in OUR_PIPELINES)
     return {"unfused": unfused, name: tested}
 
@@ -255,7 +269,7 @@ def screen(
     """`check` for those who check thousands, on a device and a target that are already resolved.
 
     If `lean`, it runs the unfused program only where its bits say more than the reference, and
-    localises nothing. With `isolate` it leaves the GPU alone in this process, which may be a fork.
+    blames no pass. With `isolate` it leaves the GPU alone in this process, which may be a fork.
     """
     if collectives_of(mod):
         raise UsageError("a module with collectives can be checked, but not reduced")

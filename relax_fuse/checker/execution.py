@@ -1,14 +1,14 @@
 """Builds and runs the program under test, and turns what goes wrong into data."""
 
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import tvm
+from tvm import relax
 
 from relax_fuse import runner
 from relax_fuse.emulator import KernelFault, UnsupportedInstruction
@@ -20,6 +20,7 @@ from relax_fuse.runner.pipelines import Finish
 from relax_fuse.transform import GuardInstrument
 
 from .dump import keep, keep_step
+from .observation import Observation, Observer
 
 Event = tuple[str, Any]
 
@@ -36,21 +37,13 @@ class Job:
     target: tvm.target.Target
     input_sets: Sequence[Sequence[Any]]
     # Keep what each kernel wrote.
-    trace: bool = False
+    observe: bool = False
     dump: Path | None = None
     # Watch the pipeline with the static guard. Ours guard themselves.
     guard: bool = False
     out_of_range: str = "trap"
     # Take the module from this step of the pipeline, and let our unfused one do the rest.
     step: int | None = None
-
-
-@dataclass(frozen=True)
-class KernelRun:
-    """A kernel that ran. If it was traced, `written` has the tensors that it changed."""
-
-    kernel: str
-    written: tuple[np.ndarray, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -66,8 +59,11 @@ class RunFailure:
 @dataclass(frozen=True)
 class Run:
     outputs: Any = None
-    launches: tuple[KernelRun, ...] = ()
+    kernels: tuple[str, ...] = ()
     failure: RunFailure | None = None
+    observation: Observation | None = None
+    # On a GPU, those of a second run.
+    observed_outputs: Any = None
 
 
 @dataclass
@@ -94,31 +90,23 @@ def _failure(kind: str, error: Exception) -> RunFailure:
     return RunFailure(kind, message[:400], "".join(traceback.format_exception(error)))
 
 
-def _run(program: Any, inputs: Sequence[Any], trace: bool) -> Run:
-    launches: list[KernelRun] = []
-    earlier: list[np.ndarray] = []
-
-    def watch(function: Any, name: str, before: bool, result: Any, *arguments: Any) -> None:
-        if name.startswith(("vm.builtin.", "shape_func")) or not any(
-            isinstance(a, tvm.runtime.Tensor) for a in arguments
-        ):
-            return
-        now = [a.numpy() for a in arguments if trace and isinstance(a, tvm.runtime.Tensor)]
-        if before:
-            launches.append(KernelRun(str(name)))
-            earlier[:] = now
-        elif trace:
-            changed = [
-                new for old, new in zip(earlier, now, strict=True) if old.tobytes() != new.tobytes()
-            ]
-            launches[-1] = KernelRun(str(name), tuple(changed or now[-1:]))
-
-    program.vm.set_instrument(watch)
+def _call(program: Any, inputs: Sequence[Any], observer: Observer) -> Run:
     try:
-        return Run(program(*inputs), tuple(launches))
+        return Run(program(*inputs, observer=observer), tuple(observer.kernels))
     except Exception as error:
         kind = "fault" if isinstance(error, KernelFault) else "error"
-        return Run(None, tuple(launches), _failure(kind, error))
+        return Run(None, tuple(observer.kernels), _failure(kind, error))
+
+
+def _run(program: Any, inputs: Sequence[Any], job: Job, functions: Collection[str]) -> Run:
+    """Copying makes a GPU finish each kernel before the next, which would hide races among them."""
+    is_watched = job.observe and job.device != "cuda"
+    run = watched = _call(program, inputs, observer := Observer(functions, is_watched))
+    if job.observe and not is_watched and not run.failure:
+        watched = _call(program, inputs, observer := Observer(functions, True))
+    if watched.failure or not job.observe:
+        return watched
+    return replace(run, observation=observer.observation, observed_outputs=watched.outputs)
 
 
 def events(job: Job, entered: Callable[[PassPath], None] = lambda _: None) -> Iterator[Event]:
@@ -147,8 +135,9 @@ def events(job: Job, entered: Callable[[PassPath], None] = lambda _: None) -> It
         yield "run", Run(failure=replace(_failure("compile", error), in_pass=trace.culprit()))
         return
     yield "built", None
+    functions = {v.name_hint for v, f in lowered.functions_items() if isinstance(f, relax.Function)}
     for inputs in job.input_sets:
-        run = _run(program, inputs, job.trace)
+        run = _run(program, inputs, job, functions)
         yield "run", run
         if run.failure:
             return

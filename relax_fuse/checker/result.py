@@ -205,8 +205,8 @@ class Result:
         return json.dumps(portable(record), indent=2, allow_nan=False)
 
 
-def _greatest(numbers: Iterable[float | None]) -> float | None:
-    return max((number for number in numbers if number is not None), default=None)
+def _greatest(numbers: Iterable[float]) -> float | None:
+    return max((number for number in numbers if not math.isnan(number)), default=None)
 
 
 def _sizes(sizes: dict[str, int]) -> str:

@@ -7,7 +7,7 @@ import re
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import tvm
 from tvm import relax
@@ -30,6 +30,18 @@ if TYPE_CHECKING:
     from relax_fuse.distributed.world import World
 
 _ENTRY = "main"
+
+
+class Observer(Protocol):
+    """An instrument of the VM, which is also shown the VM's values for the inputs and outputs."""
+
+    def __call__(
+        self, function: Any, name: str, before: bool, result: Any, /, *args: Any
+    ) -> None: ...
+
+    def begin(self, inputs: Sequence[Any], arguments: Sequence[Any]) -> None: ...
+
+    def end(self, result: Any) -> None: ...
 
 
 class Program:
@@ -64,12 +76,12 @@ class Program:
         """The kernels that the last call launched, in order. Only the emulator knows them."""
         return self._emulated.launches if self._emulated else None
 
-    def __call__(self, *inputs: Any) -> Any:
+    def __call__(self, *inputs: Any, observer: Observer | None = None) -> Any:
         watch = join_world(self.device).watch() if self._communicates else nullcontext()
         with self._in_use, _reporting_stops(), watch:
-            return self._call(inputs)
+            return self._call(inputs, observer)
 
-    def _call(self, inputs: Sequence[Any]) -> Any:
+    def _call(self, inputs: Sequence[Any], observer: Observer | None) -> Any:
         if len(inputs) != len(self._parameters):
             names = ", ".join(parameter.name for parameter in self._parameters)
             raise UsageError(
@@ -84,9 +96,14 @@ class Program:
         if not self._communicates:  # Ranks refuse together, so that none is left waiting.
             converter.check_upper_bounds(self._main)
         read_only = [] if self._may_write_inputs else converter.tensors
+        if observer:
+            self.vm.set_instrument(observer)
+            observer.begin(inputs, arguments)
         with self._emulated.checked_call(read_only) if self._emulated else nullcontext():
             result = self.vm[_ENTRY](*arguments)
         self._memory.sync()
+        if observer:
+            observer.end(result)
         return from_vm(result)
 
 

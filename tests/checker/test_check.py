@@ -124,7 +124,7 @@ def test_a_job_survives_the_trip_to_a_fresh_interpreter(device):
     job = execution.Job(mod, "fused", device, resolve_target(None), [[x, ids]])
     outcome = isolation.in_fresh_interpreter(job, timeout=300)
     assert outcome.runs[0].outputs.tobytes() == x[ids].tobytes()
-    assert outcome.report.kernels[0].name == outcome.runs[0].launches[0].kernel
+    assert outcome.report.kernels[0].name == outcome.runs[0].kernels[0]
 
 
 def test_so_does_one_with_an_empty_constant(device):
@@ -150,8 +150,8 @@ def test_an_overrun_with_right_values_is_a_finding():
 def test_pointwise_fusion_must_not_change_a_bit(monkeypatch):
     call = runner.Program.__call__
 
-    def off_by_one_unit(program, *inputs):
-        output = call(program, *inputs)
+    def off_by_one_unit(program, *inputs, **options):
+        output = call(program, *inputs, **options)
         return np.nextafter(output, np.inf) if len(program.launches) == 1 else output
 
     monkeypatch.setattr(runner.Program, "__call__", off_by_one_unit)
@@ -160,8 +160,18 @@ def test_pointwise_fusion_must_not_change_a_bit(monkeypatch):
     assert (finding.program, finding.kind) == ("fused", "bits")
 
 
-def test_bounds_that_say_nothing_are_not_a_pass(device):
+def cancelling(x):
+    """The order of this sum decides all of its result."""
+    return op.sum(op.stack([x * relax.const(1e9), x, x * relax.const(-1e9)]), 0)
+
+
+def test_a_right_unfused_program_vouches_for_the_same_bits(device):
     mod = module(lambda x: op.sin(op.exp(x) * relax.const(1e9)), uniform(16))
+    assert check(mod, device=device, quiet=True).ok
+
+
+def test_bounds_that_say_nothing_are_not_a_pass(device):
+    mod = module(cancelling, uniform(16))
     result = check(mod, device=device, quiet=True)
     assert not result.ok and not result and result.verdict == "UNDECIDED"
     assert result.exit_status == 4 and json.loads(result.to_json())["ok"] is False
@@ -257,7 +267,7 @@ def test_made_inputs_that_give_only_nan_decide_nothing():
 
 def test_a_size_of_one_does_not_decide_for_the_others():
     def graph(x):
-        return op.sin((op.max(x) - x) * op.exp(x) * relax.const(1e9))
+        return cancelling(op.max(x) - x)
 
     mod = module(graph, (("n",), "float32"))
     result = check(mod, device="emulator", isolate=False, quiet=True, aim=0)

@@ -28,7 +28,7 @@ def test_our_pipeline_survives_a_quick_run(device, tmp_path, capsys):
     summary = json.loads(capsys.readouterr().out)
     assert summary["groups"] == [] and status == 0
     # Seed 12 gathers by the argmin of half-precision numbers that nearly tie.
-    assert summary["checked"] == 25 and summary["undecided"] == 1
+    assert summary["checked"] == 25 and summary["undecided"] == 0
     assert {"pointwise", "row", "scatter"} <= set(summary["kernels"])
     assert not output.exists()
 

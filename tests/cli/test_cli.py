@@ -120,4 +120,4 @@ def test_a_check_that_decides_nothing_has_a_status_of_its_own(device, tmp_path, 
     path = tmp_path / "graph.py"
     path.write_text(module(lambda x: relax.op.log(-relax.op.exp(x)), uniform(8)).script())
     assert main(["check", str(path), "--device", device, "--json"]) == 4
-    assert json.loads(capsys.readouterr().out)["rows"][0]["outputs"][0]["max_error"] is None
+    assert json.loads(capsys.readouterr().out)["rows"][0]["outputs"][0]["max_error"] == "nan"

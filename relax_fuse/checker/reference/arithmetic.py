@@ -180,7 +180,7 @@ def _multiply_add(a: Bounded, b: Bounded, c: Bounded) -> Bounded:
     return add(product.widened(relative=epsilon(a.dtype)) if is_float(a.dtype) else product, c)
 
 
-_OPERATORS: dict[str, Callable[..., Bounded]] = {
+OPERATORS: dict[str, Callable[..., Bounded]] = {
     "add": add,
     "subtract": subtract,
     "multiply": multiply,
@@ -231,7 +231,7 @@ def _register(name: str, operator: Callable[..., Bounded]) -> None:
         return cast(operator(*tensors), site.dtype)
 
 
-for _name, _operator in _OPERATORS.items():
+for _name, _operator in OPERATORS.items():
     _register(_name, _operator)
 
 

@@ -111,9 +111,3 @@ def _combine(site: Site, *operands: Any) -> Bounded:
     result = rearrange(lambda *each: np.concatenate(each)[:rows], *sums)
     is_unsure = any(x.uncertain.any() for x in (dst_rank, dst_row, masked_m))
     return cast(result.anything_where(is_unsure), site.dtype)
-
-
-def on_any_rank(condition: bool) -> bool:
-    """Ranks that communicate must all run the interpreter the same number of times."""
-    world = distributed.current()
-    return any(world.share(condition)) if world else condition

@@ -120,7 +120,7 @@ def _tanh_gate(x: Array) -> Array:
     return _logistic(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))
 
 
-_FUNCTIONS: dict[str, Callable[[Bounded], Bounded]] = {
+FUNCTIONS: dict[str, Callable[[Bounded], Bounded]] = {
     "exp": exp,
     "log": log,
     "sqrt": sqrt,
@@ -153,7 +153,7 @@ def _register(name: str, function: Callable[[Bounded], Bounded]) -> None:
         return arithmetic.cast(function(real), site.dtype)
 
 
-for _name, _function in _FUNCTIONS.items():
+for _name, _function in FUNCTIONS.items():
     _register(_name, _function)
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 from weakref import WeakSet
 
@@ -16,6 +16,7 @@ from relax_fuse.errors import UsageError
 from relax_fuse.threads import compiling
 
 from . import (  # noqa: F401 (they add rules)
+    attention,
     functions,
     indexing,
     losses,
@@ -32,7 +33,7 @@ from .collectives import with_all_ranks
 from .numpy_ops import NUMPY_OPS
 from .primfunc import cpu_function
 from .registry import RULES, Kind, Site
-from .sampling import with_samples
+from .steps import Deferred, Step
 from .symbols import Scope
 from .trees import leaves, map_leaves
 
@@ -41,21 +42,6 @@ _KEEPS_FP8 = ("astype", "multiply", "where")
 _VIEWS = ("strided_slice", "broadcast_to", "squeeze")
 # It also computes integers, which may be indices, in tensors up to these sizes.
 _LARGEST_DRY, _LARGEST_DRY_PRODUCT = 2**25, 2**16
-
-
-@dataclass(frozen=True, eq=False)
-class Step:
-    """One op as it was evaluated."""
-
-    op: str  # without "relax."; for a call_tir, the PrimFunc's name
-    variable: str
-    function: str  # the Relax function in which it stands
-    attrs: Any
-    kind: Kind
-    operands: tuple[Any, ...]
-    result: Any
-    compute: Callable[[tuple[Any, ...]], Any]
-    prim_func: tirx.PrimFunc | None = None
 
 
 @dataclass(frozen=True)
@@ -81,12 +67,23 @@ def _is_mistyped(op: str, call: relax.Call, operands: Any) -> bool:
     return counts_down or swaps_axes or symbols.has_negative_extent(call.ty)
 
 
+def _like(ty: Any, scope: Scope) -> Any:
+    """Stand-ins for the tensors of a type; None unless it gives all of their shapes."""
+    if isinstance(ty, relax.TupleType):
+        fields = tuple(_like(field, scope) for field in ty.fields)
+        return None if None in fields else fields
+    if not isinstance(ty, relax.TensorType) or not symbols.dtype_of(ty):
+        return None
+    shape = symbols.shape_of(ty, scope)
+    is_valid = shape is not None and min(shape, default=0) >= 0
+    return Deferred.of(shape or (), symbols.dtype_of(ty)) if is_valid else None
+
+
 class Interpreter:
     """Evaluates one module.
 
-    `contraction` lets a product stay unrounded, as in a fused multiply-add. `sampling` narrows the
-    bounds as sampling.py describes. `dry` computes only shapes and integers, and is quick at any
-    size. `observe` sees every op.
+    `contraction` lets a product stay unrounded, as in a fused multiply-add. `dry` computes only
+    shapes and integers, and is quick at any size. `observe` sees every op.
     """
 
     def __init__(
@@ -94,13 +91,11 @@ class Interpreter:
         mod: tvm.IRModule,
         *,
         contraction: bool = False,
-        sampling: bool = False,
         dry: bool = False,
         observe: Callable[[Step], None] | None = None,
     ) -> None:
         self._mod = mod
         self._contraction = contraction
-        self._rng = np.random.default_rng(0) if sampling else None
         self._dry = dry
         self._function = "main"
         self._observe = observe
@@ -114,7 +109,17 @@ class Interpreter:
             names = ", ".join(param.name for param in main.params)
             raise UsageError(f"main takes {len(main.params)} inputs ({names}), got {len(inputs)}")
         with np.errstate(all="ignore"):
-            return self._call(_Closure(main, {}), as_value(inputs))
+            return self._call(_Closure(main, {}), self._inputs(inputs))
+
+    def _inputs(self, given: Sequence[Any]) -> Any:
+        return self._value(given)
+
+    def _value(self, given: Any) -> Any:
+        return as_value(given)
+
+    def _computed(self, value: Any) -> Any:
+        """`value` with its true elements, on which the course of the run is about to depend."""
+        return value
 
     def _call(self, closure: _Closure, arguments: Sequence[Any]) -> Any:
         scope, params = dict(closure.scope), closure.function.params
@@ -146,15 +151,17 @@ class Interpreter:
         if isinstance(expr, relax.ShapeExpr):
             return tuple(symbols.number(extent, scope) for extent in expr.values)
         if isinstance(expr, tvm.ir.GenericConst | tvm.ir.StringImm):
-            return as_value(expr.value)
+            return self._value(expr.value)
         if isinstance(expr, relax.SeqExpr):
             return self._sequence(expr, scope)
         if isinstance(expr, relax.If):
-            condition = self._evaluate(expr.cond, scope)
+            condition = self._computed(self._evaluate(expr.cond, scope))
             taken = condition.value.item() if isinstance(condition, Bounded) else condition
             result = self._evaluate(expr.true_branch if taken else expr.false_branch, scope)
             unsure = isinstance(condition, Bounded) and condition.uncertain.any()
-            return map_leaves(lambda x: x.anything_where(unsure), result)
+            if not unsure:
+                return result
+            return map_leaves(lambda x: x.anything_where(True), self._computed(result))
         if isinstance(expr, relax.Call) and not isinstance(expr.op, tvm.ir.Op):
             callee = self._evaluate(expr.op, scope)
             arguments = [self._evaluate(arg, scope) for arg in expr.args]
@@ -203,7 +210,7 @@ class Interpreter:
         op = call.op.name.removeprefix("relax.")
         prim_func = None
         if op == "assert_op" and not self._dry:
-            holds = self._evaluate(call.args[0], scope)
+            holds = self._computed(self._evaluate(call.args[0], scope))
             if not (holds.hi.all() if isinstance(holds, Bounded) else holds):
                 raise UsageError("the inputs fail an assertion of the module's own")
         if op in ("print", "assert_op"):
@@ -215,45 +222,36 @@ class Interpreter:
         else:
             operands = tuple(self._evaluate(arg, scope) for arg in call.args)
             if op.startswith("ccl."):
-                operands = with_all_ranks(op, call.attrs, operands, self._dry)
+                is_unknown = self._dry or any(isinstance(x, Deferred) for x in leaves(operands))
+                operands = with_all_ranks(op, call.attrs, operands, is_unknown)
             if op not in RULES:
                 return self._legalised(call, operands, name)
             is_fp8 = all(map(self._is_fp8, operands[:2]))
             rule, site = RULES[op], Site(call.attrs, symbols.dtype_of(call.ty), is_fp8)
             kind, compute = rule.kind, lambda operands: rule.compute(site, *operands)
+        step = Step(op, name, self._function, call.attrs, kind, operands, None, compute, prim_func)
         try:
             self._types_hold &= not _is_mistyped(op, call, operands)
             skips = self._dry and self._types_hold and op not in _VIEWS
             result = self._placeholder(call, operands, scope) if skips else None
             if result is None:
-                result = self._apply(op, kind, compute, operands)
+                result = self._result(step, _like(call.ty, scope) if self._types_hold else None)
             if self._types_hold:
                 symbols.verify(call.ty, result, scope, "its result")
         except (ValueError, IndexError) as error:
-            shapes = ", ".join(str(x.shape) for x in leaves(operands))
-            raise UsageError(f"cannot evaluate {name} = {op} of {shapes}: {error}") from error
+            raise step.refusal(error) from error
         if (kind is Kind.MOVE or op in _KEEPS_FP8) and any(map(self._is_fp8, leaves(operands))):
             self._scaled_fp8.update(leaves(result))
         if self._observe:
-            self._observe(
-                Step(
-                    op, name, self._function, call.attrs, kind, operands, result, compute, prim_func
-                )
-            )
+            self._observe(replace(step, result=result))
         return result
 
     def _is_fp8(self, x: Any) -> bool:
         return isinstance(x, Bounded) and (x.dtype == "float8_e4m3fn" or x in self._scaled_fp8)
 
-    def _apply(self, op: str, kind: Kind, compute: Callable[[Any], Any], operands: Any) -> Any:
-        result = unrounded = compute(operands)
-        if kind is not Kind.MOVE:
-            result = map_leaves(Bounded.rounded, unrounded)
-        if self._contraction and op in ("multiply", "square") and is_float(result.dtype):
-            result = result.including(unrounded.lo).including(unrounded.hi)
-        if self._rng is None:
-            return result
-        return with_samples(result, compute, operands, kind, self._rng)
+    def _result(self, step: Step, like: Any) -> Any:
+        """`like` has the result's shapes and dtypes, if the types give them."""
+        return step.rounded(step.compute(step.operands), self._contraction)
 
     def _placeholder(self, call: relax.Call, operands: Any, scope: Scope) -> Bounded | None:
         dtype = symbols.dtype_of(call.ty)

@@ -1,9 +1,8 @@
-"""Softmax, the norms and attention."""
+"""Softmax and the norms."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -13,11 +12,9 @@ from .bounds import Bounded, epsilon
 from .movement import axes_of
 from .reductions import (
     Axes,
-    accumulate,
     mean_of,
     not_negative,
     step,
-    sum_of_products,
     total,
     variance_of,
 )
@@ -26,7 +23,7 @@ from .registry import Kind, Site, rule
 normalise = partial(rule, Kind.NORMALISE)
 
 
-def _shifted(x: Bounded, axis: int) -> Bounded:
+def shifted(x: Bounded, axis: int) -> Bounded:
     """x - max(x). Softmax does not depend on the shift, so its bounds need not either."""
     peak = Bounded.exactly(np.max(x.value, axis, keepdims=True, initial=-np.inf), x.dtype)
     slack = x.radius.max(axis, keepdims=True, initial=0) * epsilon(x.dtype)
@@ -36,16 +33,16 @@ def _shifted(x: Bounded, axis: int) -> Bounded:
 @normalise("nn.softmax")
 def _softmax(site: Site, x: Bounded) -> Bounded:
     axis = int(site.attrs.axis)
-    weights = functions.exp(_shifted(x, axis)).widened(functions.underflow(x.dtype))
+    weights = functions.exp(shifted(x, axis)).widened(functions.underflow(x.dtype))
     return divide(weights, step(total(weights, (axis,))))
 
 
 @normalise("nn.log_softmax")
 def _log_softmax(site: Site, x: Bounded) -> Bounded:
     axis = int(site.attrs.axis)
-    shifted = _shifted(x, axis)
-    log_total = functions.log(step(total(functions.exp(shifted), (axis,))))
-    return subtract(shifted, log_total.widened(functions.function_error("float32")))
+    below = shifted(x, axis)
+    log_total = functions.log(step(total(functions.exp(below), (axis,))))
+    return subtract(below, log_total.widened(functions.function_error("float32")))
 
 
 def _inverse_root(variance: Bounded, site: Site) -> Bounded:
@@ -123,34 +120,3 @@ def _batch_norm(site: Site, x: Bounded, *parameters: Bounded) -> tuple[Bounded, 
     deviation = step(subtract(x, _along(mean, x, [axis])))
     result = multiply(deviation, _along(_inverse_root(variance, site), x, [axis]))
     return (_affine(site, result, gamma, beta, [axis]), *moving)
-
-
-@accumulate("nn.attention", "nn.attention_bias")
-def _attention(site: Site, q: Bounded, k: Bounded, v: Bounded, bias: Any = None) -> Bounded:
-    """Operands are (batch, position, head, feature); keys and values may have fewer heads."""
-    heads, window = q.shape[2], site.attrs.window_size
-    if window is not None and site.attrs.causal_mask is None:
-        raise ValueError("a window needs a causal mask")
-    q = q.map(lambda x: x.transpose(0, 2, 1, 3))
-    k = k.map(lambda x: np.repeat(x, heads // x.shape[2], 2).transpose(0, 2, 3, 1))
-    v = v.map(lambda x: np.repeat(x, heads // x.shape[2], 2).transpose(0, 2, 1, 3))
-    factor = q.shape[-1] ** -0.5 if site.attrs.scale is None else float(site.attrs.scale.value)
-    scale = step(step(Bounded.exactly(factor, q.dtype)))
-    scores = step(multiply(step(sum_of_products(np.matmul, q, k, q.shape[-1])), scale))
-    if bias is not None:
-        scores = step(add(scores, bias))
-    if site.attrs.causal_mask is not None:
-        rows, columns = scores.shape[-2:]
-        offset = 0 if site.attrs.causal_mask == "TopLeft" else abs(rows - columns)
-        visible = np.tri(rows, columns, offset, dtype=bool)
-        if window is not None:
-            visible &= ~np.tri(rows, columns, offset - int(window), dtype=bool)
-        scores = scores.map(lambda x: np.where(visible, x, -np.inf))
-    # A row that is masked throughout attends to nothing.
-    is_blind = np.all(scores.hi == -np.inf, -1, keepdims=True)
-    scores = scores.map(lambda x: np.where(is_blind, 0.0, x))
-    weights = functions.exp(_shifted(scores, -1)).widened(functions.underflow(q.dtype))
-    weights = step(divide(weights, step(total(weights, (-1,)))))
-    weights = weights.map(lambda x: np.where(is_blind, 0.0, x))
-    mixed = sum_of_products(np.matmul, weights, v, v.shape[-2])
-    return mixed.map(lambda x: x.transpose(0, 2, 1, 3))

@@ -1,0 +1,253 @@
+"""Walks the reference beside an observed run, so that no bound spans more than a kernel or two.
+
+A pipeline does not say which of the graph's values a tensor stands for. So each tensor that a
+kernel writes is compared with the values that the kernel could compute from what it read. If it
+lies within the bounds of one, the kernels that read it are judged from its very elements.
+
+A tensor that fits no value may be scratch, so it proves nothing, and its readers are judged from
+what its own kernel read. It is at fault only once a reader shows that the program takes it for some
+value, and its wrong elements change an output.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from .compare import outside
+from .matching import Context, Match, Matcher, Reading
+from .observation import Call, Observation
+from .reference import Bounded, Replay, Trace
+from .reference.bounds import Array
+from .reference.registry import Kind
+from .reference.replay import Source, stored
+from .reference.selections import Part, Selection, pick
+from .reference.trees import leaves, with_leaves
+
+# Of the ways to read a kernel's operands, and of the values that one wrong tensor may be meant for.
+_MOST_CONTEXTS, _MOST_SUSPICIONS = 16, 6
+
+
+@dataclass
+class Followed:
+    """`expected` has the shape of the outputs, with a `Part` for each tensor."""
+
+    expected: Any
+    #: The first tensor that is wrong, if any is.
+    fault: Match | None = None
+    #: The tensors that stand for the graph's values.
+    values: dict[Bounded, Array] = field(default_factory=dict)
+    #: Whether some tensor is wrong for every value that it may be meant for.
+    has_strays: bool = False
+
+
+@dataclass
+class _Meanings:
+    """What one tensor may stand for. A `fit`'s other `sound` readings are found on demand."""
+
+    sound: list[Reading]
+    suspected: list[Reading] = field(default_factory=list)
+    fit: Match | None = None
+
+
+class _Follower:
+    def __init__(self, trace: Trace, seen: Observation, matcher: Matcher) -> None:
+        self._trace, self._seen, self._matcher = trace, seen, matcher
+        self._meanings = {at: _Meanings([Reading({x: None})]) for at, x in enumerate(trace.inputs)}
+        self._outputs = leaves(trace.outputs)
+        self._wanted: dict[int, list[Bounded]] = defaultdict(list)
+        if len(seen.returned) == len(self._outputs):
+            for number, x in zip(seen.returned, self._outputs, strict=True):
+                if number in seen.contents and matcher.suits(seen.contents[number], x):
+                    self._wanted[number].append(x)
+        self._judged: dict[tuple[int | None, Bounded], Part] = {}
+        self._found = Followed(None)
+
+    def run(self) -> Followed:
+        for call in self._seen.calls:
+            for number in call.written:
+                if self._found.fault is None:
+                    self._place(call, number)
+        returned = itertools.chain(self._seen.returned, itertools.repeat(None))
+        parts = [
+            self._judged.get(pair) or self._matcher.expectation(pair[1], self._found.fault is None)
+            for pair in zip(returned, self._outputs, strict=False)
+        ]
+        self._trace.steps.finish_exchanges(self._matcher.settled)
+        self._found.expected = with_leaves(self._trace.outputs, parts)
+        return self._found
+
+    def _place(self, call: Call, number: int) -> None:
+        array = self._seen.contents[number]
+        fits, misses = [], []
+        targets: list[Bounded | None] = [*self._wanted.get(number, ())] or [None]
+        for target in targets:
+            fit, missed = self._explain(call, array, target)
+            fits += [fit] if fit else []
+            misses += missed
+            if target is not None:
+                self._judge_output(number, target, fit, missed)
+        if not fits:
+            self._meanings[number] = self._unexplained(call, misses)
+            return
+        known = {fit.value: self._matcher.source(array, fit.value) for fit in fits}
+        self._meanings[number] = _Meanings([Reading(known)], fit=fits[0])
+        self._matcher.settled.update(known)
+        self._found.values.update(dict.fromkeys(known, array))
+
+    def _explain(
+        self, call: Call, array: Array, target: Bounded | None
+    ) -> tuple[Match | None, list[Match]]:
+        """The value that `array` fits, if any, and those that it does not."""
+        misses: list[Match] = []
+
+        def search(context: Context, target: Bounded | None, widely: bool) -> Match | None:
+            for match in self._matcher.matches(call.name, array, context, target, widely):
+                if match.fits:
+                    return match
+                misses.append(match)
+            return None
+
+        if target is None and not self._trace.alike.get((array.size, str(array.dtype))):
+            return None, []
+        first = self._first_context(call)
+        fit = search(first, target, True)
+        if fit is None:
+            others = itertools.islice(self._contexts(call), 1, None)
+            fit = next(filter(None, (search(other, target, False) for other in others)), None)
+        # Bounds that span two kernels may hold a fault in the first, so a fit does not clear it.
+        for context in self._suspicions(call, fit.context if fit else first, fit is not None):
+            rival = search(context, fit.value if fit else target, fit is None)
+            if rival and (fit is None or rival.distance < fit.distance):
+                fit = rival
+        if fit and self._found.fault is None:
+            faults = (fault for fault in fit.faults if self._matters(fault, fit))
+            self._found.fault = next(faults, None)
+        return fit, misses
+
+    def _judge_output(
+        self, number: int, x: Bounded, fit: Match | None, misses: list[Match]
+    ) -> None:
+        sound = [miss for miss in misses if not miss.faults]
+        best = fit or min(sound, key=lambda miss: miss.distance)
+        self._judged[number, x] = best.part
+        if not best.comparison.ok and self._found.fault is None:
+            nearest = min(misses, key=lambda miss: miss.distance)
+            self._found.fault = next(iter(nearest.faults), best)
+
+    def _first_context(self, call: Call) -> Context:
+        return tuple(self._meanings[number].sound[0] for number in call.read)
+
+    def _contexts(self, call: Call) -> Iterator[Context]:
+        """The ways to read a call's operands that suppose no fault, the likeliest first."""
+        readings = [self._sound(number) for number in call.read]
+        first = self._first_context(call)
+        singles = (
+            (*first[:at], other, *first[at + 1 :])
+            for at, own in enumerate(readings)
+            for other in own[1:]
+        )
+        every = itertools.chain([first], singles, itertools.product(*readings))
+        return iter(dict.fromkeys(itertools.islice(every, _MOST_CONTEXTS)))
+
+    def _suspicions(self, call: Call, context: Context, only_likely: bool) -> Iterator[Context]:
+        """`context` with one operand taken for a value that it is wrong for, then with all."""
+        suspected = [
+            [each for each in self._meanings[number].suspected if each.is_likely or not only_likely]
+            for number in call.read
+        ]
+        for at, own in enumerate(suspected):
+            yield from ((*context[:at], reading, *context[at + 1 :]) for reading in own)
+        if sum(map(bool, suspected)) > 1:
+            yield tuple(
+                next(iter(own), sound) for own, sound in zip(suspected, context, strict=True)
+            )
+
+    def _sound(self, number: int) -> list[Reading]:
+        """A tensor may fit several values, as when a bias is too small to show. It is just one."""
+        meanings = self._meanings[number]
+        if fit := meanings.fit:
+            meanings.fit = None
+            matches = self._matcher.matches(fit.kernel, fit.array, fit.context, None, False)
+            held = [match for match in matches if match.comparison.ok]
+            values = {fit.value: None} | {match.value: None for match in held if match.fits}
+            distinct = [x for x in values if not self._is_view(x, values)]
+            known = Reading.merged(fit.context).known
+            groups = [distinct, *([x] for x in distinct)] if len(distinct) > 1 else []
+            groups += [[]] if any(match.is_vague for match in held) else []
+            for group in groups:
+                own = {x: self._matcher.source(fit.array, x) for x in group}
+                meanings.sound.append(Reading({**known, **own}))
+        return meanings.sound
+
+    def _is_view(self, x: Bounded, of: Mapping[Bounded, Any]) -> bool:
+        step = self._trace.steps.producers.get(x)
+        return bool(step and step.kind is Kind.MOVE and all(y in of for y in leaves(step.operands)))
+
+    def _unexplained(self, call: Call, misses: list[Match]) -> _Meanings:
+        """The readers of such a tensor are given what its kernel was given."""
+        sound = list(map(Reading.merged, self._contexts(call)))
+        passed_on = map(Reading.merged, self._suspicions(call, self._first_context(call), True))
+        nearest: dict[Bounded, Match] = {}
+        # It may be right for a value whose bounds say too little.
+        if not any(miss.comparison.ok and miss.is_direct for miss in misses):
+            for miss in sorted(misses, key=self._unlikeliness):
+                if not miss.comparison.ok:
+                    nearest.setdefault(miss.value, miss)
+        self._found.has_strays |= bool(nearest)
+        own = [
+            Reading({x: self._matcher.source(miss.array, x, fits=False)}, (*miss.faults, miss))
+            for x, miss in itertools.islice(nearest.items(), _MOST_SUSPICIONS)
+        ]
+        return _Meanings(sound, [*own, *itertools.islice(passed_on, _MOST_SUSPICIONS)])
+
+    def _unlikeliness(self, miss: Match) -> tuple[Any, ...]:
+        """Where distance cannot tell, a kernel is taken to compute all that it can."""
+        return miss.distance, not miss.is_direct, -self._trace.steps.place(miss.value)
+
+    def _matters(self, fault: Match, reader: Match) -> bool:
+        """Whether a tensor's wrong elements count. A kernel may skip those that nothing needs."""
+        steps, settled = self._trace.steps, self._matcher.settled
+        right = self._matcher.replay(fault.context, fault.value)
+        array = fault.array.reshape(fault.value.shape)
+
+        def repaired(selection: Selection) -> Bounded:
+            bounds, got = right.bounds(fault.value, selection), stored(array)(selection)
+            is_wrong = outside(pick(array, selection), bounds)
+            return Bounded.exactly(np.where(is_wrong, bounds.value, got.value), got.dtype)
+
+        def replay(source: Source) -> Replay:
+            known = {**settled, fault.value: source}
+            known.pop(reader.value, None)
+            return Replay(steps, known)
+
+        as_is, as_meant = replay(stored(array)), replay(repaired)
+        at = reader.value, reader.part.selection
+        if not outside(as_meant.bounds(*at).numpy(), as_is.bounds(*at)).any():
+            return False
+        # The rest of a graph is out of reach if it is sampled, or needs the other ranks' help.
+        if self._matcher.samples or steps.communicates:
+            return True
+        pairs = ((as_is.bounds(x).value, as_meant.bounds(x).value) for x in self._outputs)
+        return not all(np.array_equal(*pair, equal_nan=True) for pair in pairs)
+
+
+def follow(
+    trace: Trace,
+    seen: Observation,
+    *,
+    samples: bool = False,
+    witness: Mapping[Bounded, Array] | None = None,
+) -> Followed:
+    """What the outputs of an observed run should be, and the first wrong tensor on the way.
+
+    With `samples`, a large tensor is judged by some of its rows. They include the one in which
+    it is farthest from `witness`, which is another program's `values`.
+    """
+    with np.errstate(all="ignore"):
+        return _Follower(trace, seen, Matcher(trace, samples, witness or {})).run()

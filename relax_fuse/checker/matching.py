@@ -1,0 +1,227 @@
+"""Compares a tensor that a kernel wrote with the graph's values that it may stand for."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from .candidates import computable, pending
+from .compare import Comparison, compare_part
+from .reference import Bounded, Replay, Trace
+from .reference.bounds import Array
+from .reference.replay import Known, Source, stored
+from .reference.selections import Part, Selection, pick, whole
+from .reference.steps import Deferred
+from .reference.trees import leaves
+from .rows import farthest, some_rows
+
+# A search ends after this many values whose bounds say nothing, as those after them say less.
+_MOST_VAGUE = 8
+# Of the values that a kernel cannot compute from what it read: how many are tried, how far ahead.
+_MOST_PENDING, _MOST_SUMS, _MOST_SUMS_IF_SAMPLED = 256, 4, 2
+# A sample has the most rows at which no step computes more elements than this.
+_SAMPLED_ROWS, _SAMPLED_ELEMENTS = (128, 64, 32, 16, 8), 2**20
+# A glance at this many rows and columns tells a large tensor from most other values.
+_GLANCE = 4, 64
+
+
+@dataclass(frozen=True, eq=False)
+class Reading:
+    """The values that a tensor gives its readers, and the `faults` that this supposes, in order."""
+
+    known: Known
+    faults: tuple[Match, ...] = ()
+
+    @staticmethod
+    def merged(readings: Iterable[Reading]) -> Reading:
+        known: dict[Bounded, Source | None] = {}
+        faults: dict[Match, None] = {}
+        for reading in readings:
+            known.update(reading.known)
+            faults.update(dict.fromkeys(reading.faults))
+        return Reading(known, tuple(faults))
+
+    @property
+    def is_likely(self) -> bool:
+        return all(fault.is_alike for fault in self.faults)
+
+
+#: A reading of each tensor that a kernel read.
+Context = tuple[Reading, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Match:
+    """How `array`, which `kernel` wrote, compares with one `value` of the graph."""
+
+    kernel: str
+    array: Array
+    value: Bounded
+    context: Context
+    part: Part
+    comparison: Comparison
+    #: The share of the elements that are wrong, and then how far off they all are.
+    distance: tuple[float, float]
+    #: Whether many elements are about right, as few of an unrelated tensor's would be.
+    is_alike: bool
+    #: Whether the kernel could compute `value` from what it read.
+    is_direct: bool
+
+    @property
+    def is_vague(self) -> bool:
+        return 2 * self.comparison.undecided > self.comparison.size
+
+    @property
+    def fits(self) -> bool:
+        return self.comparison.ok and not self.is_vague
+
+    @property
+    def faults(self) -> tuple[Match, ...]:
+        return Reading.merged(self.context).faults
+
+
+class Matcher:
+    """`settled` has the values that tensors were found to stand for."""
+
+    def __init__(self, trace: Trace, samples: bool, witness: Mapping[Bounded, Array]) -> None:
+        self.samples = samples
+        self.settled: dict[Bounded, Source | None] = {}
+        self._trace, self._steps, self._witness = trace, trace.steps, witness
+        self._outputs = dict.fromkeys(leaves(trace.outputs))
+        self._latest: tuple[Context, Replay] | None = None
+
+    @staticmethod
+    def suits(array: Array, x: Bounded) -> bool:
+        return (array.size, str(array.dtype)) == (x.value.size, x.dtype)
+
+    @staticmethod
+    def source(array: Array, x: Bounded, fits: bool = True) -> Source | None:
+        is_as_recorded = fits and x.is_exact and not isinstance(x, Deferred)
+        return None if is_as_recorded else stored(array.reshape(x.shape))
+
+    def matches(
+        self, kernel: str, array: Array, context: Context, target: Bounded | None, widely: bool
+    ) -> Iterator[Match]:
+        """`array` against `target`, or else against each value that its kernel could compute.
+
+        `widely` goes on to those for which the kernel would have had to read more.
+        """
+        known = Reading.merged(context).known
+        if target is not None:
+            yield self._match(kernel, array, target, context, self.replay(context, target), True)
+            return
+        vague = 0
+        for x, replay, is_direct in self._candidates(array, context, known, widely):
+            yield (match := self._match(kernel, array, x, context, replay, is_direct))
+            if (vague := vague + (match.is_vague and match.comparison.ok)) == _MOST_VAGUE:
+                return
+
+    def _candidates(
+        self, array: Array, context: Context, known: Known, widely: bool
+    ) -> Iterator[tuple[Bounded, Replay, bool]]:
+        replay, variables = self._direct_replay(context), self._steps.variables
+        alike = self._trace.alike.get((array.size, str(array.dtype)), [])
+        constants = (x for x in alike if x not in variables)
+        reached, taken = set(known), [x for x in known if self.suits(array, x)]
+        for x in itertools.chain(computable(self._steps, known), constants):
+            if x not in reached and self.suits(array, x) and not self._steps.producers[x].is_inner:
+                if x in self.settled:
+                    taken.append(x)
+                else:
+                    yield x, replay, True
+            reached.add(x)
+        # A kernel may compute a value for the second time, or only copy it.
+        yield from ((x, replay, True) for x in reversed(taken))
+        if widely:
+            wider = self._beyond(known, reached)
+            most_sums = _MOST_SUMS_IF_SAMPLED if self.samples else _MOST_SUMS
+            ahead = pending(self._steps, self._outputs, wider, most_sums)
+            replay, suited = Replay(self._steps, wider, self.settled), set(alike) - reached
+            for x in itertools.islice((x for x in ahead if x in suited), _MOST_PENDING):
+                yield x, replay, False
+
+    def _direct_replay(self, context: Context) -> Replay:
+        """A kernel's results share most of their work."""
+        if self._latest is None or self._latest[0] != context:
+            known = Reading.merged(context).known
+            self._latest = context, Replay(self._steps, known, self.settled)
+        return self._latest[1]
+
+    def _beyond(self, known: Known, reached: set[Bounded]) -> Known:
+        """`known`, and what is settled but cannot have been computed anew from it."""
+        variables = self._steps.variables
+        others = {x: s for x, s in self.settled.items() if x not in reached and x in variables}
+        return {**others, **known}
+
+    def replay(self, context: Context, x: Bounded) -> Replay:
+        """From which to bound `x`, whether or not a kernel could compute it from what it read."""
+        known, last = Reading.merged(context).known, self._steps.place(x)
+        ahead = computable(self._steps, known)
+        reached = {*known, *itertools.takewhile(lambda y: self._steps.place(y) <= last, ahead)}
+        if x in reached or x not in self._steps.variables:
+            return self._direct_replay(context)
+        return Replay(self._steps, self._beyond(known, reached), self.settled)
+
+    def expectation(self, x: Bounded, is_needed: bool) -> Part:
+        """For an output that no kernel was seen to write, or that comes after a fault."""
+        if not is_needed:
+            if not isinstance(x, Deferred):
+                return Part.all_of(x)
+            at = some_rows(x.shape, *_GLANCE) if x.value.size else whole(x)
+            return Part(x.map(lambda v: pick(v, at)).anything_where(True), at, x.shape)
+        replay = Replay(self._steps, self.settled)
+        at = self._sample(x, replay, None)
+        return Part(replay.narrowed(x, at), at, x.shape)
+
+    def _sample(self, x: Bounded, replay: Replay, array: Array | None) -> Selection:
+        if not self.samples or replay.largest(x, whole(x)) <= _SAMPLED_ELEMENTS >= x.value.size:
+            return whole(x)
+        other = self._witness.get(x)
+        aims = [] if array is None or other is None else [farthest(array, other)]
+        for rows in _SAMPLED_ROWS:
+            at = some_rows(x.shape, rows, aims=aims)
+            if replay.largest(x, at) <= _SAMPLED_ELEMENTS:
+                break
+        return at
+
+    def _match(
+        self, kernel: str, array: Array, x: Bounded, context: Context, replay: Replay, direct: bool
+    ) -> Match:
+        shaped = array.reshape(x.shape)
+
+        def against(bounds: Bounded, at: Selection) -> Match:
+            part = Part(bounds, at, x.shape)
+            comparison = compare_part(self._name(x), shaped, part)
+            share = comparison.wrong / max(comparison.size, 1)
+            gap, is_alike = _nearness(pick(shaped, at), bounds)
+            return Match(
+                kernel, array, x, context, part, comparison, (share, gap), is_alike, direct
+            )
+
+        if isinstance(x, Deferred) and x.value.size and x not in self._outputs:
+            at = some_rows(x.shape, *_GLANCE)
+            match = against(replay.bounds(x, at), at)
+            if not match.comparison.ok and not match.is_alike:
+                return match
+        at = self._sample(x, replay, array)
+        match = against(bounds := replay.bounds(x, at), at)
+        if match.comparison.ok and (narrowed := replay.narrow(x, at, bounds)) is not bounds:
+            return against(narrowed, at)
+        return match
+
+    def _name(self, x: Bounded) -> str:
+        step = self._steps.producers.get(x)
+        return step.variable if step else "an input"
+
+
+def _nearness(array: Array, bounds: Bounded) -> tuple[float, bool]:
+    """The mean distance from the reference, and whether a quarter of it is within a tenth."""
+    got, value = array.astype("float64"), bounds.value.astype("float64", copy=False)
+    gap = np.abs(got - value)
+    # Padding is zeros in the reference, and anything in a kernel that skips it.
+    is_near = (got == value) | (gap <= np.abs(value) / 10)
+    is_alike = 4 * np.count_nonzero(is_near & (value != 0)) >= np.count_nonzero(value)
+    return float(gap.sum(where=np.isfinite(gap))) / max(gap.size, 1), bool(is_alike)

@@ -1,0 +1,156 @@
+"""Attention: the op, and the roundings that move when its steps are one kernel."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from . import functions
+from .arithmetic import add, divide, multiply
+from .bounds import Bounded, epsilon, is_float, rearrange
+from .norms import shifted
+from .reductions import accumulate, step, sum_of_products, total
+from .registry import Kind, Site
+from .steps import Step
+from .trees import leaves
+
+ATTENTION_OPS = ("nn.attention", "nn.attention_bias")
+
+#: Takes a step that has no result yet, and that result's shape. Gives the result.
+Perform = Callable[[Step, tuple[int, ...]], Bounded]
+
+
+def _product(a: Bounded, b: Bounded) -> Bounded:
+    return sum_of_products(np.matmul, a, b, a.shape[-1])
+
+
+def _weights(scores: Bounded) -> Bounded:
+    # A row that is masked throughout attends to nothing.
+    is_blind = np.all(scores.hi == -np.inf, -1, keepdims=True)
+    scores = scores.map(lambda x: np.where(is_blind, 0.0, x))
+    weights = functions.exp(shifted(scores, -1)).widened(functions.underflow(scores.dtype))
+    weights = step(divide(weights, step(total(weights, (-1,)))))
+    return weights.map(lambda x: np.where(is_blind, 0.0, x))
+
+
+def _visible(attrs: Any, rows: int, columns: int) -> Bounded:
+    offset = 0 if attrs.causal_mask == "TopLeft" else abs(rows - columns)
+    visible = np.tri(rows, columns, offset, dtype=bool)
+    if attrs.window_size is not None:
+        visible &= ~np.tri(rows, columns, offset - int(attrs.window_size), dtype=bool)
+    return Bounded.exactly(visible, "bool")
+
+
+def _masked(visible: Bounded, scores: Bounded) -> Bounded:
+    return rearrange(lambda x: np.where(visible.value, x, -np.inf), scores)
+
+
+def attend(perform: Perform, attrs: Any, operands: tuple[Bounded, ...]) -> Bounded:
+    """The op as simpler steps, each named for the op that reads its operands alike.
+
+    Operands are (batch, position, head, feature); keys and values may have fewer heads.
+    """
+
+    def do(op: str, kind: Kind, function: Any, xs: Any, shape: Any, **attrs: Any) -> Bounded:
+        inner = Step(op, "", "", SimpleNamespace(**attrs), kind, xs, None, lambda xs: function(*xs))
+        return perform(replace(inner, is_inner=True), tuple(shape))
+
+    def permuted(x: Bounded, *axes: int) -> Bounded:
+        def move(x: Bounded) -> Bounded:
+            return x.map(lambda v: v.transpose(axes))
+
+        return do("permute_dims", Kind.MOVE, move, (x,), [x.shape[a] for a in axes], axes=axes)
+
+    def by_head(x: Bounded, *axes: int) -> Bounded:
+        copies = heads // x.shape[2]
+
+        def move(x: Bounded) -> Bounded:
+            return x.map(lambda v: np.repeat(v, copies, 2))
+
+        shape = (*x.shape[:2], heads, x.shape[3])
+        return permuted(do("repeat", Kind.MOVE, move, (x,), shape) if copies > 1 else x, *axes)
+
+    q, k, v, *bias = operands
+    if attrs.window_size is not None and attrs.causal_mask is None:
+        raise ValueError("a window needs a causal mask")
+    batch, rows, heads, width = q.shape
+    shape = (batch, heads, rows, k.shape[1])
+    factor = width**-0.5 if attrs.scale is None else float(attrs.scale.value)
+    scale = step(step(Bounded.exactly(factor, q.dtype)))
+
+    def scaled(q: Bounded, k: Bounded) -> Bounded:
+        return step(multiply(step(_product(q, k)), scale))
+
+    pair = by_head(q, 0, 2, 1, 3), by_head(k, 0, 2, 3, 1)
+    scores = do("matmul", Kind.ACCUMULATE, scaled, pair, shape)
+    if bias:
+        scores = do("add", Kind.POINTWISE, lambda *xs: step(add(*xs)), (scores, *bias), shape)
+    if attrs.causal_mask is not None:
+        scores = do("where", Kind.MOVE, _masked, (_visible(attrs, *shape[2:]), scores), shape)
+    pair = (
+        do("nn.softmax", Kind.NORMALISE, _weights, (scores,), shape, axis=-1),
+        by_head(v, 0, 2, 1, 3),
+    )
+    mixed = do("matmul", Kind.ACCUMULATE, _product, pair, (*shape[:3], v.shape[3]))
+    return permuted(mixed, 0, 2, 1, 3)
+
+
+@accumulate(*ATTENTION_OPS)
+def _attention(site: Site, *operands: Bounded) -> Bounded:
+    return attend(lambda inner, _: inner.compute(inner.operands), site.attrs, operands)
+
+
+def rounded_anywhere(rounded: Bounded, unrounded: Bounded) -> Bounded:
+    """Also allows what rounding at another scale would give: any error of half a unit."""
+    if not is_float(rounded.dtype):
+        return rounded
+    underflow = functions.underflow(rounded.dtype) * (unrounded.magnitude > 0)
+    moved = unrounded.widened(underflow, epsilon(rounded.dtype) / 2)
+    return rounded.including(moved.lo).including(moved.hi)
+
+
+# Between a softmax's exponentials and the product that they weigh, besides moves.
+_SCALINGS = ("astype", "multiply", "divide")
+
+
+def moved_roundings(
+    product: Step, producers: Mapping[Bounded, Step], readers: Mapping[Bounded, list[Step]]
+) -> set[Bounded]:
+    """The values that are rounded at another scale if `product` is fused with a softmax before it.
+
+    Such a kernel rounds exp(s - m) for a running maximum m, adds up in float32, and divides last.
+    """
+    if product.op != "matmul" or product.is_inner:
+        return set()
+
+    def back(x: Bounded, ends: tuple[str, ...], depth: int = 8) -> list[Step]:
+        """The steps from one among `ends` to `x`."""
+        source = producers.get(x)
+        if source is None or source.prim_func is not None or not depth or not is_float(x.dtype):
+            return []
+        if source.op in ends:
+            return [source]
+        if source.op not in _SCALINGS and source.kind is not Kind.MOVE:
+            return []
+        carried = (y for y in leaves(source.operands) if y.value.size == x.value.size)
+        path = next(filter(None, (back(y, ends, depth - 1) for y in carried)), [])
+        return [*path, source] if path else []
+
+    def ahead(x: Bounded, through: tuple[str, ...]) -> list[Step]:
+        steps = [s for s in readers.get(x, ()) if s.op in through and s.prim_func is None]
+        return steps + [later for s in steps for later in ahead(s.result, through)]
+
+    moved: list[Step] = []
+    for path in filter(None, (back(x, ("nn.softmax", "exp")) for x in product.operands)):
+        if path[0].op == "exp":
+            sums = [s for each in path for s in ahead(each.result, ("astype", "sum"))]
+            if not any(s.op == "sum" for s in sums):
+                continue
+            # Unless the weights are divided by their sum, the product is.
+            is_divided = any(s.op in ("multiply", "divide") for s in path)
+            late = [] if is_divided else [product, *ahead(product.result, ("astype",))]
+            moved += [*back(path[0].operands[0], ("subtract",)), *sums, *late]
+        moved += path
+    return {x for each in moved for x in leaves(each.result)}

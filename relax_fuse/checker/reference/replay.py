@@ -1,0 +1,273 @@
+"""Bounds the values of a recorded run anew, from others that are known, wholly or in part."""
+
+import heapq
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from .attention import moved_roundings, rounded_anywhere
+from .bounds import Array, Bounded, epsilon, is_float
+from .collectives import with_all_ranks
+from .registry import Kind
+from .sampling import with_samples
+from .selections import (
+    Demand,
+    Part,
+    Selection,
+    covers,
+    demand_of,
+    is_whole,
+    pick,
+    size_of,
+    union,
+    whole,
+)
+from .steps import Deferred, Step
+from .trees import leaves, with_leaves
+
+#: Gives the bounds of any part of one value.
+Source = Callable[[Selection], Bounded]
+#: Values at which a replay starts. With None, a value is what it was in the recorded run.
+Known = Mapping[Bounded, Source | None]
+
+# Of the elements of a tensor that is bounded with samples, which take about 20 times as long.
+_LARGEST_SAMPLED = 2**23
+# Larger bounds are dropped after their last use, and not kept for the next question.
+_LARGEST_KEPT = 2**20
+
+
+def stored(array: Array) -> Source:
+    return lambda selection: Bounded.exactly(pick(array, selection), str(array.dtype)).flushable()
+
+
+def scale_of(x: Bounded) -> Array:
+    """The size against which an element's error is large or small: its own, or its tensor's."""
+    size = np.abs(np.where(np.isfinite(x.value), x.value, 0).astype("float64"))
+    return np.maximum(size, size.mean() if size.size else 0.0)
+
+
+def _is_wide(x: Bounded) -> bool:
+    if x.is_exact or not x.value.size:
+        return False
+    fine = max(4 * epsilon(x.dtype), 1e-3) * scale_of(x) if is_float(x.dtype) else 0
+    return bool(np.mean(x.radius > fine) > 0.1)
+
+
+class Steps:
+    """The steps of a run in order, and which values pass between them."""
+
+    def __init__(self, contraction: bool) -> None:
+        self.contraction = contraction
+        self.order: dict[Step, int] = {}
+        self.producers: dict[Bounded, Step] = {}
+        self.readers: dict[Bounded, list[Step]] = defaultdict(list)
+        #: The values that depend on an input. Any kernel can work out the others.
+        self.variables: set[Bounded] = set()
+        self._collectives: list[Step] = []
+        self._exchanged: dict[Step, Any] = {}
+        self._moved: dict[Step, set[Bounded]] = {}
+
+    def add(self, step: Step) -> None:
+        operands = dict.fromkeys(leaves(step.operands))
+        results = [x for x in leaves(step.result) if x not in operands]
+        self.order[step] = len(self.order)
+        self.producers.update(dict.fromkeys(results, step))
+        for x in operands:
+            self.readers[x].append(step)
+        if not self.variables.isdisjoint(operands):
+            self.variables.update(results)
+        if _communicates(step):
+            self._collectives.append(step)
+
+    @property
+    def communicates(self) -> bool:
+        return bool(self._collectives)
+
+    def place(self, x: Bounded) -> int:
+        """Where in the order `x` is made; -1 for an input or a constant."""
+        return self.order[self.producers[x]] if x in self.producers else -1
+
+    def moved_roundings(self, step: Step) -> set[Bounded]:
+        if step not in self._moved:
+            self._moved[step] = moved_roundings(step, self.producers, self.readers)
+        return self._moved[step]
+
+    def all_ranks(self, step: Step, known: Known) -> Any:
+        """Every rank's operands of a collective. Each rank sends each once, and in order."""
+        while step not in self._exchanged:
+            due = self._collectives[len(self._exchanged)]
+            replay, own = Replay(self, known), due.operands[:-1]
+            operands = with_leaves(own, (replay.narrowed(x) for x in leaves(own)))
+            self._exchanged[due] = with_all_ranks(due.op, due.attrs, operands, dry=False)[-1]
+        return self._exchanged[step]
+
+    def finish_exchanges(self, known: Known) -> None:
+        """Sends what the other ranks may still wait for. After it, exchanges start afresh."""
+        if self._collectives:
+            self.all_ranks(self._collectives[-1], known)
+        self._exchanged = {}
+
+
+def _shapes(tree: Any) -> list[tuple[int, ...]]:
+    return [x.shape for x in leaves(tree)]
+
+
+def _communicates(step: Step) -> bool:
+    return step.op.startswith("ccl.") and step.prim_func is None
+
+
+class Replay:
+    """What a right program may make of `known`. Values that it has worked out are kept.
+
+    `elsewhere` is what is known beyond that, for the operands that other ranks are sent.
+    """
+
+    def __init__(
+        self, steps: Steps, known: Known, elsewhere: Known | None = None, *, sampling: bool = False
+    ) -> None:
+        self._steps, self._known, self._elsewhere = steps, known, elsewhere or {}
+        self._rng = np.random.default_rng(0) if sampling else None
+        self._parts: dict[Bounded, Part] = {}
+        self._rounded_anywhere: set[Bounded] = set()
+        #: Values that follow from a sum of uncertain terms, whose worst case is far too wide.
+        self._compounded: set[Bounded] = set()
+        self._sampler: Replay | None = None
+
+    def bounds(self, x: Bounded, selection: Selection | None = None) -> Bounded:
+        """The worst-case bounds of `x`, or of a part of it."""
+        selection = whole(x) if selection is None else selection
+        with np.errstate(all="ignore"):
+            plan = self._plan(x, selection)
+            uses = Counter(y for value, _ in plan for y in self._operands(value))
+            for value, demand in plan:
+                if not self._has(value, demand.result):
+                    self._compute(value, demand)
+                for y in self._operands(value):
+                    uses[y] -= 1
+                    if not uses[y] and y in self._parts and self._is_bulky(y):
+                        del self._parts[y]
+            return self._fetch(x, selection)
+
+    def narrowed(self, x: Bounded, selection: Selection | None = None) -> Bounded:
+        """Like `bounds`, and narrowed as sampling.py describes where that helps."""
+        selection = whole(x) if selection is None else selection
+        return self.narrow(x, selection, self.bounds(x, selection))
+
+    def narrow(self, x: Bounded, selection: Selection, bounds: Bounded) -> Bounded:
+        """Gives `bounds`, which are this replay's, back unless it can do better."""
+        with np.errstate(all="ignore"):
+            if x not in self._compounded or not _is_wide(bounds):
+                return bounds
+        if self._sampler is None:
+            self._sampler = Replay(self._steps, self._known, self._elsewhere, sampling=True)
+        is_affordable = self._sampler.largest(x, selection) <= _LARGEST_SAMPLED
+        return self._sampler.bounds(x, selection) if is_affordable else bounds
+
+    def largest(self, x: Bounded, selection: Selection) -> int:
+        """The most elements that some step other than a move must compute for this part of `x`."""
+        plan = self._plan(x, selection)
+        computed = (pair for pair in plan if self._steps.producers[pair[0]].kind is not Kind.MOVE)
+        return max((size_of(demand.result, y.shape) for y, demand in computed), default=0)
+
+    def _is_bulky(self, x: Bounded) -> bool:
+        bounds = self._parts[x].bounds
+        return bounds.value.size * (1 + len(bounds.samples)) > _LARGEST_KEPT
+
+    def _operands(self, x: Bounded) -> list[Bounded]:
+        step = self._steps.producers[x]
+        return [] if _communicates(step) else leaves(step.operands)
+
+    def _has(self, x: Bounded, selection: Selection) -> bool:
+        if x in self._known or x not in self._steps.producers:
+            return True
+        return x in self._parts and covers(self._parts[x].selection, selection)
+
+    def _plan(self, x: Bounded, selection: Selection) -> list[tuple[Bounded, Demand]]:
+        """The values to compute, in order, each at the places that all of its readers need."""
+        wanted, plan = {x: selection}, []
+        waiting = [(-self._steps.place(x), 0, x)]
+        while waiting:
+            *_, value = heapq.heappop(waiting)
+            if self._has(value, wanted[value]):
+                continue
+            step = self._steps.producers[value]
+            if self._admits_moved_roundings(step):
+                return self._plan(x, selection)
+            demand = demand_of(step, value, wanted[value] if step.is_deferred else whole(value))
+            plan.append((value, demand))
+            for y, needed in zip(self._operands(value), demand.operands, strict=False):
+                if y in wanted:
+                    needed = union(wanted[y], needed)
+                else:
+                    heapq.heappush(waiting, (-self._steps.place(y), len(wanted), y))
+                wanted[y] = needed
+        return plan[::-1]
+
+    def _admits_moved_roundings(self, step: Step) -> bool:
+        """Whether `step` is newly found to share a kernel with its softmax."""
+        moved = self._steps.moved_roundings(step)
+        if moved <= self._rounded_anywhere:
+            return False
+        if any(x in moved and self._is_stored(x) for x in leaves(step.operands)):
+            return False
+        self._rounded_anywhere |= moved
+        first = min(map(self._steps.place, moved))
+        self._parts = {x: part for x, part in self._parts.items() if self._steps.place(x) < first}
+        return True
+
+    def _is_stored(self, x: Bounded) -> bool:
+        """Whether `x` is known, or a view of something that is."""
+        while x not in self._known:
+            step = self._steps.producers.get(x)
+            if step is None or step.kind is not Kind.MOVE or len(leaves(step.operands)) != 1:
+                return False
+            (x,) = leaves(step.operands)
+        return True
+
+    def _fetch(self, x: Bounded, selection: Selection) -> Bounded:
+        if x in self._parts and covers(self._parts[x].selection, selection):
+            return self._parts[x].within(selection)
+        source = self._known.get(x)
+        if source is None and isinstance(x, Deferred):
+            assert x.stored is not None
+            source = stored(x.stored)
+        if source is None:
+            return Part.all_of(x).within(selection)
+        self._parts[x] = Part(source(selection), selection, x.shape)
+        return self._parts[x].bounds
+
+    def _compute(self, x: Bounded, demand: Demand) -> None:
+        step = self._steps.producers[x]
+        results = leaves(step.result) if is_whole(demand.result) else [x]
+        if _communicates(step):
+            everyone = self._steps.all_ranks(step, {**self._elsewhere, **self._known})
+            operands = (*step.operands[:-1], everyone)
+        else:
+            parts = map(self._fetch, leaves(step.operands), demand.operands)
+            operands = with_leaves(step.operands, parts)
+        if not self._compounded.isdisjoint(leaves(step.operands)) or (
+            step.kind.sums and any(not y.is_exact and y.uncertain.any() for y in leaves(operands))
+        ):
+            self._compounded.update(results)
+        is_loose = x in self._rounded_anywhere and step.kind is not Kind.MOVE
+        if leaves(operands) == leaves(step.operands) and not (step.is_deferred or is_loose):
+            outcome = step.result
+        else:
+            try:
+                unrounded = demand.compute(operands)
+            except (ValueError, IndexError) as error:
+                raise step.refusal(error) from error
+            if is_whole(demand.result) and _shapes(unrounded) != _shapes(step.result):
+                unrounded = step.result  # Later steps were made for the shape that data gave it.
+            outcome = step.rounded(unrounded, self._steps.contraction)
+            outcome = rounded_anywhere(outcome, unrounded) if is_loose else outcome
+        if self._rng is not None:
+            outcome = with_samples(outcome, demand.compute, operands, step.kind, self._rng)
+        self._keep(results, leaves(outcome), demand.result)
+
+    def _keep(self, values: Iterable[Bounded], bounds: Iterable[Bounded], at: Selection) -> None:
+        for x, own in zip(values, bounds, strict=True):
+            if x not in self._known and x in self._steps.producers:
+                self._parts[x] = Part(own, whole(x) if is_whole(at) else at, x.shape)
