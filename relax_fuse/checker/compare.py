@@ -104,11 +104,14 @@ def vague(expected: Bounded) -> Array:
 def _compare_values(name: str, actual: Array, expected: Bounded) -> Comparison:
     wrong = outside(actual, expected)
     error = np.abs(actual.astype("float64") - expected.value.astype("float64"))
+    error = error if expected.unspecified is None else np.where(expected.unspecified, 0.0, error)
     error = np.where(np.isfinite(error) & ~expected.unbounded, error, np.where(wrong, np.inf, 0.0))
     share = np.where(error > 0, error / expected.radius, 0.0)
     share = np.where(np.isnan(share), np.inf, share)
     judged = wrong | ~vague(expected)
     is_known = judged.any() or not actual.size
+    if is_known and expected.unspecified is not None:
+        judged = judged | expected.unspecified
     return Comparison(
         name,
         size=actual.size,

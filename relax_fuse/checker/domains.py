@@ -21,6 +21,7 @@ from .reference.primfunc import loads_in
 from .reference.registry import Kind
 from .reference.trees import leaves, map_leaves
 from .strays import GATHERS, INDEXING, SCATTERS, indexed_axes, subscripts
+from .tir_roles import tir_operands
 
 
 class Need(enum.Flag):
@@ -114,6 +115,8 @@ def _indices_of(step: Step, from_the_end: bool) -> Iterator[tuple[Any, Span]]:
             for load in loads_in(index):
                 if load.source in given:
                     yield given[load.source], _within(1 if extent is None else extent)
+        for x in tir_operands(step, "shift"):
+            yield x, _within(8 * x.value.itemsize - 1)
     elif step.op in NUMPY_OPS:
         yield from _indices_by_trial(step)
     elif step.op == "moe.route":
@@ -236,8 +239,11 @@ def _steering(analysis: _Analysis, step: Step) -> list[Bounded]:
 
 def _own_needs(analysis: _Analysis, step: Step) -> None:
     if step.prim_func is not None:
-        return
-    if step.op in _OPERAND_NEEDS:
+        for x in tir_operands(step, "destination"):
+            analysis.of(x).needs |= Need.DISTINCT
+        for x in tir_operands(step, "divisor"):
+            analysis.of(x).needs |= Need.NOT_ZERO
+    elif step.op in _OPERAND_NEEDS:
         position, need = _OPERAND_NEEDS[step.op]
         analysis.of(step.operands[position]).needs |= need
     elif step.op == "power" and all(isinstance(x, Bounded) for x in step.operands):

@@ -60,7 +60,7 @@ def _holds(part: Part, actual: Array) -> bool:
 def _confined(part: Part, where: Array, value: Array, lo: Array, hi: Array) -> Part:
     x = part.bounds
     value, lo, hi = (np.where(where, *pair) for pair in ((value, x.value), (lo, x.lo), (hi, x.hi)))
-    return replace(part, bounds=between(value, lo, hi, x.dtype))
+    return replace(part, bounds=replace(between(value, lo, hi, x.dtype), unspecified=x.unspecified))
 
 
 def _vouched(part: Part, actual: Array, other: Array, other_part: Part) -> Part:

@@ -79,6 +79,8 @@ class Bounded:
     dtype: str
     # What other right programs might have computed; see sampling.py.
     samples: tuple[Array, ...] = ()
+    # Elements to which the op that made it gives no value, so that no fault can hide in them.
+    unspecified: Array | None = None
 
     @staticmethod
     def exactly(value: Any, dtype: str) -> Bounded:
@@ -166,7 +168,8 @@ class Bounded:
             # An infinity that is only passed along need not go through a cast, which saturates.
             for bound in filter(lambda bound: np.isinf(bound).any(), (self.lo, self.hi)):
                 result = result.including(np.where(np.isinf(bound), bound, result.value))
-        return result.anything_where(self.unbounded).simplified()
+        result = result.anything_where(self.unbounded).simplified()
+        return result if self.unspecified is None else replace(result, unspecified=self.unspecified)
 
     def simplified(self) -> Bounded:
         """Notices that the bounds have met, which makes later ops cheaper."""

@@ -285,7 +285,7 @@ class Interpreter:
                 outputs.append(position if position >= 0 else len(arguments))
                 if position < 0:
                     arguments.append(Bounded.exactly(np.zeros(shape), symbols.dtype_of(ty)))
-            results = cpu_function(func)(arguments, outputs)
+            results = cpu_function(func).call(arguments, outputs, len(operands))
             return tuple(results) if several else results[0]
 
         return compute

@@ -4,7 +4,8 @@ import functools
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,102 +13,26 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from .bounds import Array, Bounded, between, epsilon, is_float, ulp
-from .functions import function_error
+from relax_fuse.bridge.data_dependence import DataDependence
+from relax_fuse.bridge.walks import collect
 
-# Intrinsics whose meaning depends on the width of a float, or on threads that run side by side.
+from .bounds import Array, Bounded, between, epsilon, is_float, limits, ulp
+from .functions import function_error
+from .plain_tir import calls_of, defined, serial, with_infinite_starts
+
+# Intrinsics whose meaning depends on the width of a float.
 _WIDTH_DEPENDENT = ("reinterpret", "call_extern", "call_pure_extern", "call_packed", "access_ptr")
-_COOPERATIVE = ("storage_sync", "warp_", "thread_allreduce", "cuda", "ptx", "mma")
+# They apply algebra that holds only of real numbers, such as x * 0 = 0.
+_SIMPLIFIERS = ("tirx.StmtSimplify", "s_tir.StmtSimplify")
 _TRIALS = 6
 
 
-def _called(func: tirx.PrimFunc, fragments: Sequence[str]) -> list[str]:
-    names: list[str] = []
-    tvm_ffi.structural_walk(
-        func.body, (tvm.ir.Call, lambda c: names.append(getattr(c.op, "name", "")))
-    )
-    return [name for name in names if any(fragment in name for fragment in fragments)]
-
-
-def _serial(func: tirx.PrimFunc) -> tirx.PrimFunc:
-    """`func` with its threads, parallel loops and vectors turned into plain loops."""
-    if cooperative := _called(func, _COOPERATIVE):
-        raise ValueError(f"it calls {cooperative[0]}, which has no meaning on a CPU")
-
-    def loop(node: tirx.For) -> tirx.For:
-        if node.kind == tirx.ForKind.SERIAL:
-            return node
-        return tirx.For(node.loop_var, node.min, node.extent, tirx.ForKind.SERIAL, node.body)
-
-    def launch(node: tirx.AttrStmt) -> tirx.Stmt:
-        if node.attr_key != "thread_extent":
-            return node
-        var = node.node.var
-        extent = node.value.astype(var.ty)
-        return tirx.For(var, tirx.const(0, var.ty), extent, tirx.ForKind.SERIAL, node.body)
-
-    body = tvm_ffi.structural_map(func.body, [(tirx.For, loop), (tirx.AttrStmt, launch)])
-    return func.with_body(body).without_attr("target").with_attr("global_symbol", "main")
-
-
 def loads_in(expr: Any) -> list[Any]:
-    loads: list[Any] = []
-    tvm_ffi.structural_walk(expr, (tvm.ir.TensorLoad, loads.append))
-    return loads
+    return collect(tvm.ir.TensorLoad, expr)
 
 
-def _named(body: Callable[..., Any], *values: Any) -> Any:
-    """`body` of `values`, each spelt once. Copies would multiply at each level of nesting."""
-    names = [tirx.Var("operand", value.ty) for value in values]
-    result = body(*names)
-    for name, value in zip(names, values, strict=True):
-        result = tirx.Let(name, value, result)
-    return result
-
-
-def _clamped(index: Any, extent: Any) -> Any:
-    return tirx.max(tirx.min(tirx.Select(index < 0, index + extent, index), extent - 1), 0)
-
-
-def _confined(func: tirx.PrimFunc) -> tirx.PrimFunc:
-    """`func` with every index that comes from data wrapped once and then clamped."""
-
-    def confine(buffer: Any, indices: Any) -> list[Any]:
-        confined = list(indices)
-        for axis, (index, extent) in enumerate(zip(indices, buffer.ty.shape, strict=True)):
-            if loads_in(index):
-                confined[axis] = _named(_clamped, index.astype("int64"), extent.astype("int64"))
-        return confined
-
-    def load(node: Any) -> Any:
-        return tirx.BufferLoad(node.source, confine(node.source, node.indices))
-
-    def store(node: tirx.BufferStore) -> tirx.BufferStore:
-        return tirx.BufferStore(node.buffer, node.value, confine(node.buffer, node.indices))
-
-    rewrites = [(tvm.ir.TensorLoad, load), (tirx.BufferStore, store)]
-    return func.with_body(tvm_ffi.structural_map(func.body, rewrites))
-
-
-def _nan_wins(func: tirx.PrimFunc) -> tirx.PrimFunc:
-    """`func` with maxima and minima that keep a NaN. LLVM's depend on the operands' order."""
-
-    def extreme(node: Any) -> Any:
-        if not is_float(str(node.ty.dtype)) or node.ty.dtype.lanes != 1:
-            return node
-
-        def chosen(a: Any, b: Any) -> Any:
-            either = tirx.any(*(tirx.isnan(x.astype("float32")) for x in (a, b)))
-            return tirx.Select(either, a + b, type(node)(a, b))
-
-        return _named(chosen, node.a, node.b)
-
-    rewrites = [(tirx.Max, extreme), (tirx.Min, extreme)]
-    return func.with_body(tvm_ffi.structural_map(func.body, rewrites))
-
-
-def _compile(func: tirx.PrimFunc, widen: bool) -> Any:
-    graph = json.loads(tvm.ir.save_json(func))
+def _compile(func: tirx.PrimFunc, widen: bool = False) -> Any:
+    graph = json.loads(tvm.ir.save_json(defined(func)))
     for node in graph["nodes"]:
         data = node.get("data")
         if widen and node["type"] == "ir.PrimType" and is_float(data["dtype"]):
@@ -115,13 +40,32 @@ def _compile(func: tirx.PrimFunc, widen: bool) -> Any:
         elif node["type"] == "ffi.String" and data in ("shared", "shared.dyn", "local"):
             node["data"] = "global"
     try:
-        return tirx.build(tvm.ir.load_json(json.dumps(graph)), target="llvm")["main"]
+        with tvm.transform.PassContext(disabled_pass=_SIMPLIFIERS):
+            return tirx.build(tvm.ir.load_json(json.dumps(graph)), target="llvm")["main"]
     except (RuntimeError, TypeError) as error:
         raise ValueError(f"TVM cannot build it for the CPU: {error}") from error
 
 
+def _inner_epsilon(func: tirx.PrimFunc) -> float:
+    """Of the narrowest float to which `func` casts a value that it goes on to use."""
+    stores = collect(tirx.BufferStore, func.body)
+    loaded = {load.source for load in loads_in(func.body)}
+    last = {store.value for store in stores if store.buffer not in loaded}
+    coarsest = 0.0
+    for cast in collect(tirx.Cast, func.body):
+        old, new = str(cast.value.ty.dtype), str(cast.ty.dtype)
+        is_scalar = cast.ty.dtype.lanes == 1 and not isinstance(cast.value, tirx.FloatImm)
+        is_inner = is_scalar and is_float(old) and is_float(new) and cast not in last
+        if is_inner and epsilon(new) > epsilon(old):
+            coarsest = max(coarsest, epsilon(new))
+    return coarsest
+
+
 class OpaqueFunction(ABC):
     """A function that can only be run. Its bounds come from running it on nudged operands."""
+
+    #: Of any rounding inside that is coarser than its operands' own.
+    _inner_epsilon = 0.0
 
     @abstractmethod
     def _run(
@@ -152,7 +96,8 @@ class OpaqueFunction(ABC):
             return moved
 
         inherited = reach({x: x.radius for x in floats if x.uncertain.any()})
-        sensitivity = reach({x: x.magnitude * epsilon(x.dtype) / 2 for x in floats})
+        steps = {x: max(epsilon(x.dtype), self._inner_epsilon) for x in floats}
+        sensitivity = reach({x: x.magnitude * step / 2 for x, step in steps.items()})
         unsure = any(x.uncertain.any() for x in tensors if not is_float(x.dtype))
         return [
             _estimate(operands[k].dtype, *parts).anything_where(unsure)
@@ -161,24 +106,52 @@ class OpaqueFunction(ABC):
 
 
 class CpuFunction(OpaqueFunction):
-    """A PrimFunc compiled twice: as it is written, and with every float a float64."""
+    """A PrimFunc compiled as it is written, and with every float a float64."""
 
     def __init__(self, func: tirx.PrimFunc) -> None:
-        serial = _nan_wins(_confined(_serial(func)))
-        self._written = _compile(serial, widen=False)
-        self._wide = None if _called(func, _WIDTH_DEPENDENT) else _compile(serial, widen=True)
+        plain = serial(func)
+        self._written = _compile(plain)
+        widens = not calls_of(func, _WIDTH_DEPENDENT)
+        self._wide = _compile(with_infinite_starts(plain), widen=True) if widens else None
+        scatters = DataDependence(func.body).overwrites(func.body)
+        self._backwards = _compile(serial(func, backwards=True)) if scatters else None
+        self._inner_epsilon = _inner_epsilon(func)
+
+    def call(self, operands: Sequence[Any], outputs: Sequence[int], given: int) -> list[Bounded]:
+        """The tensors among `operands` from `given` on are new, and hold nothing before the call.
+
+        An element that it never writes may be anything, and so may one that a scatter writes
+        several times in no stated order.
+        """
+        values = [x.value if isinstance(x, Bounded) else x for x in operands]
+        refilled = [*values[:given], *map(_unlike_zero, operands[given:])]
+        others = [self._call(self._written, operands, refilled, outputs)]
+        if self._backwards:
+            others.append(self._call(self._backwards, operands, values, outputs))
+        firsts = self._call(self._written, operands, values, outputs)
+        results = self(operands, outputs)
+        for k, (first, *rest) in enumerate(zip(firsts, *others, strict=True)):
+            if (is_open := np.any([_differs(first, x) for x in rest], axis=0)).any():
+                results[k] = replace(results[k].anything_where(is_open), unspecified=is_open)
+        return results
 
     def _run(
         self, wide: bool, operands: Sequence[Any], values: Sequence[Any], outputs: Sequence[int]
     ) -> list[Array]:
-        wide = wide and self._wide is not None
+        compiled = self._wide if wide and self._wide else self._written
+        return self._call(compiled, operands, values, outputs)
+
+    def _call(
+        self, compiled: Any, operands: Sequence[Any], values: Sequence[Any], outputs: Sequence[int]
+    ) -> list[Array]:
+        wide = compiled is self._wide
         arguments = [
             tvm.runtime.tensor(np.asarray(value if wide else value.astype(x.dtype), order="C"))
             if isinstance(x, Bounded)
             else value
             for x, value in zip(operands, values, strict=True)
         ]
-        (self._wide if wide and self._wide else self._written)(*arguments)
+        compiled(*arguments)
         return [Bounded.exactly(arguments[k].numpy(), operands[k].dtype).value for k in outputs]
 
 
@@ -190,6 +163,14 @@ def _cpu_function(key: tvm_ffi.StructuralKey) -> CpuFunction:
 def cpu_function(func: tirx.PrimFunc) -> CpuFunction:
     """Compiled once for all the sets of inputs of a check."""
     return _cpu_function(tvm_ffi.StructuralKey(func))
+
+
+def _unlike_zero(x: Bounded) -> Array:
+    return np.full_like(x.value, np.nan if is_float(x.dtype) else limits(x.dtype)[1])
+
+
+def _differs(a: Array, b: Array) -> Array:
+    return np.asarray((a != b) & ((a == a) | (b == b)))
 
 
 def _distance(a: Array, b: Array) -> Array:
