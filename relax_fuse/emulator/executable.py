@@ -41,15 +41,24 @@ class Executable:
         return getattr(self._of_thread, "launches", self._latest_launches)
 
     @contextmanager
-    def checked_call(self, read_only: Iterable[tvm.runtime.Tensor]) -> Iterator[None]:
-        """Wraps a call of a VM, and makes a kernel's write to one of these tensors a fault."""
+    def checked_call(
+        self, read_only: Iterable[tvm.runtime.Tensor], fresh: Iterable[tvm.runtime.Tensor] = ()
+    ) -> Iterator[None]:
+        """Wraps a call of a VM, and makes a kernel's write to one of `read_only` a fault.
+
+        A kernel of the caller's is taken to be still writing the `fresh` tensors.
+        """
         self._runtime.emu_begin_call()
+        self._runtime.emu_synchronise()
         try:
+            for tensor in fresh:
+                self._runtime.emu_note_pending_write(tensor.data_ptr(), size_of(tensor))
             for tensor in read_only:
                 self._runtime.emu_protect_input(tensor.data_ptr(), size_of(tensor))
             with holding_off_forks():
                 yield
         finally:
+            self._runtime.emu_synchronise()
             launches = self._runtime.emu_finish_call().decode().splitlines()
             self._of_thread.launches = self._latest_launches = launches
 
@@ -58,6 +67,7 @@ class Executable:
 def build(mod: tvm.IRModule, target: Target) -> Executable:
     """Does what `tvm.compile` does to a module that has been through a Relax pipeline."""
     tools = toolchain.find()
+    tools.runtime.emu_synchronise()  # What the last program used may since be anyone's.
     attrs = dict(mod.attrs or {})
     if attrs.get("external_mods"):
         raise UnsupportedInstruction("the emulator cannot run a module's external_mods")

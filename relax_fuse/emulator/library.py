@@ -16,6 +16,7 @@ from .errors import UnsupportedInstruction
 from .host import SERVICES
 from .toolchain import Toolchain
 
+_STARTS_EARLY = "tirx.use_programtic_dependent_launch"
 # The letters of Kernel::launch_arguments in include/abi.h.
 _LAUNCH_LETTERS = {
     f"{scope}.{axis}": letter
@@ -26,7 +27,7 @@ _LAUNCH_LETTERS = {
         "preferredClusterCtaIdx": "---",
     }.items()
     for axis, letter in zip("xyz", letters, strict=True)
-} | {"tirx.use_dyn_shared_memory": "s", "tirx.use_programtic_dependent_launch": ""}
+} | {"tirx.use_dyn_shared_memory": "s", _STARTS_EARLY: ""}
 _PORTABLE_CLUSTER_BLOCKS = 8
 _EXPORT = (
     'extern "C" __attribute__((used, externally_visible, visibility("default"))) '
@@ -72,6 +73,7 @@ def _launcher(kernel: tvm.tirx.PrimFunc, hardware: Hardware, asynchronous: bool)
         _PORTABLE_CLUSTER_BLOCKS if hardware.arch >= 90 else 1,
         int(asynchronous),
         int(not _calls_cuda_source(kernel)),
+        int(_STARTS_EARLY in tags),
     ]
     # A constant: stores that built it would be checked, as those of another thread's launch.
     constant = f"static constexpr emu::Kernel kernel{{{', '.join(map(str, fields))}}};"

@@ -186,6 +186,7 @@ def _load_runtime(path: Path) -> ctypes.CDLL:
     runtime = ctypes.CDLL(str(path))
     runtime.emu_connect(ctypes.CDLL(tvm_ffi.libinfo.find_libtvm_ffi()).TVMFFIErrorSetRaisedFromCStr)
     runtime.emu_protect_input.argtypes = [ctypes.c_uint64, ctypes.c_uint64]
+    runtime.emu_note_pending_write.argtypes = [ctypes.c_uint64, ctypes.c_uint64]
     runtime.emu_share.argtypes = [ctypes.c_uint64] * 3
     runtime.emu_unshare.argtypes = [ctypes.c_uint64]
     runtime.emu_finish_call.restype = ctypes.c_char_p

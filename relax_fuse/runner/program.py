@@ -88,10 +88,11 @@ class Program:
                 f"{_ENTRY} takes {len(self._parameters)} input(s) ({names}), not {len(inputs)}"
             )
         converter = InputConverter(self._memory)
-        arguments = [
-            converter.convert(parameter.name, parameter.ty, value)
-            for parameter, value in zip(self._parameters, inputs, strict=True)
-        ]
+        arguments, fresh = [], []
+        for parameter, value in zip(self._parameters, inputs, strict=True):
+            arguments.append(converter.convert(parameter.name, parameter.ty, value))
+            if len(arguments) == self._main.attrs.get("num_input"):  # The rest are weights.
+                fresh = list(converter.tensors)
         converter.check_derived_extents()
         if not self._communicates:  # Ranks refuse together, so that none is left waiting.
             converter.check_upper_bounds(self._main)
@@ -99,7 +100,7 @@ class Program:
         if observer:
             self.vm.set_instrument(observer)
             observer.begin(inputs, arguments)
-        with self._emulated.checked_call(read_only) if self._emulated else nullcontext():
+        with self._emulated.checked_call(read_only, fresh) if self._emulated else nullcontext():
             result = self.vm[_ENTRY](*arguments)
         self._memory.sync()
         if observer:

@@ -15,6 +15,8 @@ from relax_fuse.target.options import resolve_target
 HOPPER = "nvidia/nvidia-h100"
 SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
 PRELUDE = r"""
+#ifndef HANDWRITTEN
+#define HANDWRITTEN
 using u16 = unsigned short;
 using u32 = unsigned;
 using u64 = unsigned long long;
@@ -48,6 +50,7 @@ __device__ inline void load_tile(void* to, u64 map, int x, int y, u64* barrier) 
 __device__ inline void sync_cluster() {
   asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
 }
+#endif
 """
 C_TYPES = {
     **{f"{sign}int{bits}": f"{sign}int{bits}_t" for sign in ("", "u") for bits in (8, 16, 32, 64)},
@@ -78,26 +81,28 @@ def build(body, inputs, output, *, device="emulator", target=None, **launch):
     if target is None and (device == "emulator" or tvm.cuda(0).compute_version == "9.0"):
         target = HOPPER
     target = resolve_target(target)
-    lowering = [*stock.dataflow_lower_passes(target), *stock.finalize_passes(target)]
-    return runner.build(
-        module(body, inputs, output, **launch),
-        pipeline=tvm.transform.Sequential(lowering),
-        device=device,
-        target=target,
-    )
+    mod = module(body, inputs, output, **launch)
+    return runner.build(mod, pipeline=lowering(target), device=device, target=target)
+
+
+def lowering(target):
+    passes = [*stock.dataflow_lower_passes(target), *stock.finalize_passes(target)]
+    return tvm.transform.Sequential(passes)
 
 
 def module(body, inputs, output, **launch):
     specs = [(array.shape, array.dtype.name) for array in inputs]
     params = [relax.Var(f"in{i}", relax.TensorType(*spec)) for i, spec in enumerate(specs)]
     builder = relax.BlockBuilder()
-    kernel = builder.add_func(_prim_func(body, [*specs, output], **launch), "handwritten")
+    kernel = builder.add_func(prim_func(body, [*specs, output], **launch), "handwritten")
     with builder.function("main", params):
         builder.emit_func_output(relax.call_tir(kernel, params, relax.TensorType(*output)))
     return builder.get()
 
 
-def _prim_func(body, specs, *, helpers="", grid=1, block=32, cluster=1, dynamic=0, maps=()):
+def prim_func(
+    body, specs, name="body", *, helpers="", grid=1, block=32, cluster=1, dynamic=0, maps=()
+):
     names = [*(f"in{i}" for i in range(len(specs) - 1)), "out"]
     buffers = [tirx.decl_buffer(*spec, name) for spec, name in zip(specs, names, strict=True)]
     signature = [f"{C_TYPES[spec[1]]}* {name}" for spec, name in zip(specs, names, strict=True)]
@@ -114,9 +119,9 @@ def _prim_func(body, specs, *, helpers="", grid=1, block=32, cluster=1, dynamic=
         signature.append(f"u64 map{number}")
         arguments.append(tirx.address_of(handle))
 
-    function = f"__device__ void body({', '.join(signature)})"
+    function = f"__device__ void {name}({', '.join(signature)})"
     source = f"{PRELUDE}{helpers}\n{function} {{\nconst int t = threadIdx.x;\n{body}\n}}\n"
-    launch = tirx.Evaluate(cuda_func_call("body", *arguments, source_code=source))
+    launch = tirx.Evaluate(cuda_func_call(name, *arguments, source_code=source))
     launch = tirx.AttrStmt(0, "tirx.launch_bounds_min_blocks_per_sm", 1, launch)
     if dynamic:
         launch = tirx.AttrStmt(0, "tirx.dyn_smem_bytes", dynamic, launch)

@@ -34,6 +34,7 @@ struct Kernel {
   u32 cluster_limit;
   bool asynchronous;  // Whether shared memory must be watched for copies in flight.
   bool lockstep;      // Whether a warp's lanes go through shared memory in step.
+  bool starts_early;  // Whether it is a programmatic dependent launch.
 };
 
 int launch(const Kernel& kernel, const void* arguments, int count);
@@ -85,6 +86,8 @@ u64 active_mask(int site);
 u64 ballot(u64 mask, bool predicate);
 u64 shuffle(Shuffle mode, u64 mask, u64 value, u32 lane, u32 width);
 u32 elect(u64 mask);
+void await_prerequisites();
+void launch_dependents();
 void nap();
 u64 nanoseconds();
 void set_register_limit(u32 registers, bool increase);

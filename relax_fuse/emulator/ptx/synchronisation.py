@@ -11,8 +11,8 @@ _MBARRIER = rf"(\.({ORDERING}|{SPACE}))*\.b64"
 
 MODELS.ignore(rf"(fence|membar)(\.({ORDERING}|sc|gl|mbarrier_init))+")
 MODELS.ignore(r"fence\.proxy\.async\.global")
-# A kernel starts only after the one before it has finished.
-MODELS.ignore(r"griddepcontrol\.(wait|launch_dependents)")
+MODELS.add_call(r"griddepcontrol\.wait", "await_prerequisites")
+MODELS.add_call(r"griddepcontrol\.launch_dependents", "launch_dependents")
 MODELS.add_call(r"fence\.proxy\.async(\.shared::(cta|cluster))?", "fence_async_proxy")
 MODELS.add_call(r"bar(rier)?(\.cta)?\.sync(\.aligned)?", "barrier_sync", "0", "0")
 MODELS.add_call(r"bar(rier)?(\.cta)?\.arrive(\.aligned)?", "barrier_arrive")

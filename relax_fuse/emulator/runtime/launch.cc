@@ -141,7 +141,7 @@ void run_twice(Snapshot& before, Snapshot& after) {
   save(after);
   for (size_t i = 0; i < before.size(); ++i)
     std::copy(before[i].begin(), before[i].end(), memory_of(machine.buffers[i]));
-  machine.second_run = true;
+  begin_second_run();
   run_grid();
   if (machine.used_atomics) return;  // Their order is the kernel's to leave open.
   for (size_t i = 0; i < after.size(); ++i) {
@@ -220,6 +220,7 @@ int launch(const Kernel& kernel, const void* arguments, int count) {
   machine.buffers = declared_buffers;
   machine.has_peers = add_shared_buffers();
   failure_kind = nullptr;
+  begin_overlap();
   reset_fibers();
   {
     const CrashGuard guard;
@@ -227,6 +228,7 @@ int launch(const Kernel& kernel, const void* arguments, int count) {
       configure(count);
       if (machine.has_peers) run_among_peers();
       else run_twice(before, after);
+      end_overlap();
     }
   }
   fputs(machine.printed.c_str(), stdout);

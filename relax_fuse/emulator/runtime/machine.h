@@ -74,6 +74,7 @@ struct Thread {
   Fiber* fiber;
   AsyncState* async;  // Made on first use.
   bool exited;
+  bool has_waited;    // For the kernels before this one.
   bool wrote_shared;  // In lockstep: the other lanes may not have made that write yet.
 
   const char* waiting_at;
@@ -138,6 +139,7 @@ struct Block {
   Warpgroup warpgroups[8];
   s64 spare_registers;
   Waiters register_waiters;
+  bool has_waited, launched_dependents_early;  // By any of its threads.
 };
 
 struct Cluster {
@@ -145,6 +147,8 @@ struct Cluster {
   u32 live_threads, arrived;
   u64 phase;
   Waiters waiters;
+  Waiters awaiting_prerequisites;
+  bool released;  // Whether those have been let go on.
 };
 
 // A copy that has been issued and will signal an mbarrier when it lands.
@@ -159,6 +163,23 @@ struct Buffer {
   std::string name;
   u64 begin, bytes;
   bool read_only;
+};
+
+// What one kernel did to each byte of one buffer.
+struct Footprint {
+  std::string who;
+  u64 begin = 0;
+  std::vector<u8> marks;
+  bool may_still_read = false;
+};
+
+// How a launch stands to the kernels that may run beside it.
+struct Overlap {
+  std::vector<Footprint> running, own;  // `own` has one for each buffer.
+  bool is_in_doubt = false;             // A thread that had not waited itself needed to have.
+  bool holds_waits = false;
+  bool launched_dependents = false;
+  bool outlasts_others = false;  // Whether `running` have ended before the next kernel can start.
 };
 
 struct SharedRegion {
@@ -192,6 +213,7 @@ struct Machine {
   bool used_atomics = false;
   bool has_peers = false;  // Whether other processes change some of its memory.
   std::string printed;
+  Overlap overlap;
 
   Thread* thread = nullptr;
   u64 stack = 0;
@@ -249,6 +271,14 @@ void check_shared_bounds(u32 offset, u64 bytes, bool write);
 SharedPlace locate(Space space, u32 address);
 void begin_async_access(SharedPlace place, u32 bytes, bool write, bool async_proxy);
 void end_async_access(SharedPlace place, u32 bytes, bool write);
+
+// overlap.cc
+void begin_overlap();
+void begin_second_run();
+void note_global_access(const Buffer& buffer, u64 address, u64 bytes, bool write);
+bool release_waits();
+void note_block_exit(const Block& block);
+void end_overlap();
 
 // mbarrier.cc
 MBarrier& find_mbarrier(SharedPlace place);

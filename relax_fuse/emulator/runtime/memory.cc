@@ -141,7 +141,7 @@ void check_global(u64 address, u64 bytes, bool write) {
     if (offset >= buffer.bytes || bytes > buffer.bytes - offset) continue;
     if (write && buffer.read_only)
       fault("write to an input of the program, at %s", describe(address));
-    return;
+    return note_global_access(buffer, address, bytes, write);
   }
   if (!in_module(address))
     fault("out-of-bounds %s of %llu bytes at %s", verb(write), bytes, describe(address));

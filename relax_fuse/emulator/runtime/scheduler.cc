@@ -52,6 +52,7 @@ void start_block(Block& block) {
   for (NamedBarrier& barrier : block.barriers) barrier.warps = barrier.true_predicates = 0;
   for (Warpgroup& group : block.warpgroups) group.gathering.clear(), group.gathered = 0;
   block.spare_registers = 0;
+  block.has_waited = block.launched_dependents_early = false;
   start_threads(block);
 }
 
@@ -62,6 +63,7 @@ void start_cluster(u64 number) {
   cluster.live_threads = volume(machine.cluster) * volume(machine.block);
   cluster.arrived = 0;
   cluster.phase = 0;
+  cluster.released = false;
   const Dim at = unflatten(number, clusters_in_grid()), extent = machine.cluster;
   for (u32 rank = 0; rank < cluster.blocks.size(); ++rank) {
     Block& block = cluster.blocks[rank];
@@ -74,6 +76,7 @@ void start_cluster(u64 number) {
 }
 
 void retire_block(Block& block) {
+  note_block_exit(block);
   for (AsyncState& state : block.async_states) {
     if (!state.bulk_stores.operations.empty())
       fault("the block exits while a bulk store still reads its shared memory "
@@ -145,7 +148,8 @@ void run_grid() {
   const u64 clusters = volume(clusters_in_grid());
   const u64 cluster_threads = volume(machine.cluster) * volume(machine.block);
   for (u64 started = 0; started < clusters || !machine.resident.empty();) {
-    if (machine.ready.empty() && !resolve_diverged_warps() && !land_transfer()) {
+    if (machine.ready.empty() && !resolve_diverged_warps() && !land_transfer() &&
+        !release_waits()) {
       const bool stuck = machine.fruitless_spins > 2 * machine.spinning.size();
       const bool room = (machine.resident.size() + 1) * cluster_threads <= kResidentThreads;
       if (started < clusters && (machine.resident.empty() || (stuck && room))) {
