@@ -10,14 +10,14 @@ from relax_fuse.bench.models import make_model
 from relax_fuse.frontend import backend
 from relax_fuse.target.devices import resolve_device
 
+pytestmark = pytest.mark.usefixtures("fresh_torch")
+
 WHERE = "cuda" if resolve_device("auto") == "cuda" else "cpu"
 
 
 @pytest.fixture(autouse=True)
-def afresh():
-    torch.manual_seed(0)
-    torch.compiler.reset()
-    with torch.no_grad(), torch.device(WHERE):
+def on_the_device():
+    with torch.device(WHERE):
         yield
 
 
@@ -272,12 +272,8 @@ def test_an_assertion_needs_no_message():
 
 class TestFastPath:
     @pytest.fixture(autouse=True)
-    def afresh(self):
+    def on_the_device(self):
         """PyTorch would not take it inside `with torch.device(...)`."""
-        torch.manual_seed(0)
-        torch.compiler.reset()
-        with torch.no_grad():
-            yield
 
     @pytest.mark.parametrize(
         ("activation", "norm_first", "mask"),

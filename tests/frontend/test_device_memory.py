@@ -60,14 +60,8 @@ def test_a_run_gives_its_memory_back():
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("fresh_torch")
 class TestUnderTorchCompile:
-    @pytest.fixture(autouse=True)
-    def afresh(self):
-        torch.manual_seed(0)
-        torch.compiler.reset()
-        with torch.no_grad():
-            yield
-
     @pytest.fixture
     def model(self):
         """It has an intermediate, a sort's scratch, and a float that is dynamic if sizes are."""

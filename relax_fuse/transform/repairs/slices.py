@@ -8,24 +8,15 @@ from typing import Any
 import tvm
 from tvm import relax, tirx
 from tvm.ir.transform import Pass
-from tvm.relax.expr_functor import PyExprMutator, mutator
 
-from relax_fuse.bridge.walks import calls_in
+from .retyping import retyping_pass
 
 #: Further back than any axis is long.
 _BEFORE_ALL = -(1 << 40)
 
 
 def RepairSlices() -> Pass:
-    """Rewrites such slices, and infers the types after them again."""
-
-    def transform(func: relax.Function, mod: tvm.IRModule, _: Any) -> relax.Function:
-        if not any(map(_is_faulty, calls_in(func))):
-            return func
-        repaired = _Repairer(mod).visit_expr(func)
-        return relax.Function(repaired.params, repaired.body, None, func.is_pure, func.attrs)
-
-    return relax.transform.function_pass(transform, opt_level=0, name="relax_fuse.RepairSlices")
+    return retyping_pass("RepairSlices", _is_faulty, _repair)
 
 
 def _is_negative(extent: Any) -> bool:
@@ -48,21 +39,14 @@ def _overflows(end: Any) -> bool:
     return isinstance(end, tirx.IntImm) and end.value < _BEFORE_ALL
 
 
-@mutator
-class _Repairer(PyExprMutator):
-    def visit_call_(self, call: relax.Call) -> relax.Expr:
-        call = self.builder_.normalize(self.visit_expr_post_order(call))
-        if not _is_faulty(call):
-            return call
-        if any(map(_is_negative, _extents(call))):
-            return relax.op.zeros(
-                [0 if _is_negative(n) else n for n in _extents(call)], call.ty.dtype
-            )
-        x, axes, *bounds = call.args
-        axes = relax.Tuple([relax.prim_value(int(axis) % x.ty.ndim) for axis in axes.fields])
-        if isinstance(bounds[1], relax.Tuple) and isinstance(x.ty.shape, relax.ShapeExpr):
-            ends = zip(axes.fields, bounds[1].fields, strict=True)
-            bounds[1] = relax.Tuple(
-                [-1 - x.ty.shape[int(axis)] if _overflows(end) else end for axis, end in ends]
-            )
-        return relax.Call(call.op, [x, axes, *bounds], call.attrs)
+def _repair(call: relax.Call, builder: relax.BlockBuilder) -> relax.Expr:
+    if any(map(_is_negative, _extents(call))):
+        return relax.op.zeros([0 if _is_negative(n) else n for n in _extents(call)], call.ty.dtype)
+    x, axes, *bounds = call.args
+    axes = relax.Tuple([relax.prim_value(int(axis) % x.ty.ndim) for axis in axes.fields])
+    if isinstance(bounds[1], relax.Tuple) and isinstance(x.ty.shape, relax.ShapeExpr):
+        ends = zip(axes.fields, bounds[1].fields, strict=True)
+        bounds[1] = relax.Tuple(
+            [-1 - x.ty.shape[int(axis)] if _overflows(end) else end for axis, end in ends]
+        )
+    return relax.Call(call.op, [x, axes, *bounds], call.attrs)

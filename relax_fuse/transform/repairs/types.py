@@ -5,24 +5,16 @@ from __future__ import annotations
 
 from typing import Any
 
-import tvm
 from tvm import relax, tirx
 from tvm.ir.transform import Pass
-from tvm.relax.expr_functor import PyExprMutator, mutator
 
-from relax_fuse.bridge.walks import calls_in, op_name
+from relax_fuse.bridge.walks import op_name
+
+from .retyping import retyping_pass
 
 
 def RepairTypes() -> Pass:
-    """Rewrites such calls, and infers the types after them again."""
-
-    def transform(func: relax.Function, mod: tvm.IRModule, _: Any) -> relax.Function:
-        if not any(map(_is_faulty, calls_in(func))):
-            return func
-        repaired = _Repairer(mod).visit_expr(func)
-        return relax.Function(repaired.params, repaired.body, None, func.is_pure, func.attrs)
-
-    return relax.transform.function_pass(transform, opt_level=0, name="relax_fuse.RepairTypes")
+    return retyping_pass("RepairTypes", _is_faulty, _repair)
 
 
 def _is_negative(number: Any) -> bool:
@@ -44,15 +36,12 @@ def _swapped(fields: relax.Expr) -> relax.Tuple:
     return relax.Tuple([second, first, *rest])
 
 
-@mutator
-class _Repairer(PyExprMutator):
-    def visit_call_(self, call: relax.Call) -> relax.Expr:
-        call = self.builder_.normalize(self.visit_expr_post_order(call))
-        if not _is_faulty(call):
-            return call
-        if op_name(call) == "meshgrid":
-            return _swapped(self.builder_.emit(relax.op.meshgrid(_swapped(call.args[0]), "ij")))
-        if not _counts_down(call):
-            return relax.op.zeros([0], call.ty.dtype)
-        upwards = relax.op.arange(*(0 - number for number in call.args), dtype="int64")
-        return relax.op.astype(relax.op.negative(self.visit_call_(upwards)), call.ty.dtype)
+def _repair(call: relax.Call, builder: relax.BlockBuilder) -> relax.Expr:
+    if op_name(call) == "meshgrid":
+        return _swapped(builder.emit(relax.op.meshgrid(_swapped(call.args[0]), "ij")))
+    if not _counts_down(call):
+        return relax.op.zeros([0], call.ty.dtype)
+    upwards = builder.normalize(relax.op.arange(*(0 - n for n in call.args), dtype="int64"))
+    if _is_faulty(upwards):
+        upwards = _repair(upwards, builder)
+    return relax.op.astype(relax.op.negative(upwards), call.ty.dtype)
