@@ -10,6 +10,7 @@ from relax_fuse.guard.generated.launches import guard_launches
 from relax_fuse.ir import verifier
 from relax_fuse.ir.index import ZERO
 from relax_fuse.ir.value import op
+from relax_fuse.kinds.attention import AttentionKernel
 from relax_fuse.kinds.combine import CombineKernel
 from relax_fuse.kinds.gemm import GemmKernel
 from relax_fuse.kinds.kernel import Kernel
@@ -21,6 +22,7 @@ from relax_fuse.plan.abilities import Abilities
 from relax_fuse.target.hardware import Hardware
 from relax_fuse.target.options import Options
 
+from .attention import schedule_attention, widest_head
 from .collective.collect import schedule_collect
 from .gemm import schedule_gemm
 from .gemm.tile_sizes import tile_sides
@@ -31,7 +33,7 @@ from .scatter import schedule_scatter
 
 
 def abilities(hardware: Hardware) -> Abilities:
-    return Abilities(hardware, gemm_tile=max(tile_sides(hardware)))
+    return Abilities(hardware, max(tile_sides(hardware)), widest_head(hardware))
 
 
 def schedule(kernel: Kernel, options: Options) -> list[Launch]:
@@ -61,6 +63,8 @@ def _variants(kernel: Kernel, options: Options) -> list[Launch]:
 def _launches(kernel: Kernel, options: Options, *, is_main: bool) -> list[Launch]:
     if isinstance(kernel, GemmKernel):
         return schedule_gemm(kernel, options, is_main=is_main)
+    if isinstance(kernel, AttentionKernel):
+        return schedule_attention(kernel, options)
     if isinstance(kernel, RowKernel):
         return schedule_row(kernel, options, is_main=is_main)
     return [schedule_pointwise(kernel, options)]

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from relax_fuse.ir.index import Index, clamped
 from relax_fuse.ir.value import Value, less
+
+from .emitter import Emitter
 
 
 @dataclass(frozen=True)
@@ -19,3 +22,28 @@ class Position:
 def position(vector: Index, lane: Index, lanes: int, extent: Index) -> Position:
     vectors = extent // lanes
     return Position(clamped(vector, vectors) * lanes + lane, less(vector, vectors))
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """`count` consecutive elements, as parts that are each wholly inside an axis or outside it."""
+
+    part: Index
+    lane: Index
+    width: int
+    count: int
+
+    @classmethod
+    def unroll(cls, emitter: Emitter, count: int, extent: Index) -> Lanes:
+        width = math.gcd(count, extent.factor)
+        part = emitter.unroll("part", count // width)
+        return cls(part, emitter.unroll("lane", width, lanes=True), width, count)
+
+    @property
+    def index(self) -> Index:
+        return self.part * self.width + self.lane
+
+    def of(self, vector: Index, extent: Index) -> Position:
+        return position(
+            vector * (self.count // self.width) + self.part, self.lane, self.width, extent
+        )

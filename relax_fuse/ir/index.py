@@ -94,9 +94,11 @@ class Role(Enum):
     ROW = "row"
     COLUMN = "column"
     BATCH = "batch"
+    GROUP = "group"
     M = "m"
     N = "n"
     K = "k"
+    KEY = "key"
 
 
 class Var(Ranged):

@@ -2,7 +2,8 @@
 
 Comparisons of indices are decided by interval arithmetic. One on data is decided where it is
 monotone along the tile: an index against a length, or the sign of a map whose padding comes last.
-Any other may hold anywhere and fail anywhere.
+It is also decided where the least and the most of its data are known. Any other may hold anywhere
+and fail anywhere.
 """
 
 from __future__ import annotations
@@ -26,10 +27,10 @@ from .index import (
     product,
 )
 from .node import Node, postorder
+from .positions import index_of
 from .value import (
+    COMPARISONS,
     TRUE,
-    Const,
-    IndexValue,
     IsNegative,
     Load,
     Op,
@@ -48,13 +49,8 @@ T = TypeVar("T")
 #: The first and the last value of each variable that runs within a tile. Both are in its extent.
 Tile = Mapping[Var, tuple[Index, Index]]
 
-#: A larger constant counts as data, so that no sum of indices overflows.
-_LARGEST_CONSTANT = 2**31
-_ARITHMETIC: dict[str, Callable[..., Index]] = {
-    "cast": lambda index: index,
-    "add": Index.__add__,
-    "sub": Index.__sub__,
-}
+#: The least and the most that some values from data are on a tile.
+Known = Mapping[Value, tuple[Value, Value]]
 
 
 class Coverage(NamedTuple):
@@ -75,12 +71,12 @@ def whole(axes: Iterable[Var]) -> Tile:
     return {axis: (ZERO, axis.extent - 1) for axis in axes}
 
 
-def coverage(condition: Value, tile: Tile) -> Coverage:
+def coverage(condition: Value, tile: Tile, known: Known | None = None) -> Coverage:
     """The answers are in terms of the tile's ends, and of the variables that it holds fixed."""
     return Coverage(
         *_decide(
             condition,
-            lambda part: _cover(part, tile),
+            lambda part: _cover(part, tile, known or {}),
             lambda a, b: op("logical_and", a, b),
             lambda a, b: op("logical_or", a, b),
         )
@@ -97,7 +93,7 @@ def live_range(condition: Value, axis: Var, tile: Tile) -> Range:
 
     def solve(part: Value) -> tuple[Range, Range]:
         if axis not in part.free:
-            may_hold, may_fail = _cover(part, tile)
+            may_hold, may_fail = _cover(part, tile, {})
             return only_if(may_hold), only_if(may_fail)
         if (gap := _gap(part) or _gap_to_length(part, {*tile, axis})) is None:
             return everywhere, everywhere
@@ -116,6 +112,18 @@ def live_range(condition: Value, axis: Var, tile: Tile) -> Range:
     return _decide(condition, solve, intersection, hull)[0]
 
 
+def undecided(condition: Value, tile: Tile) -> list[Value]:
+    """The comparisons in `condition` of which nothing can be said on a tile."""
+    connectives = postorder([condition], _is_part)
+    parts = dict.fromkeys([condition, *(part for node in connectives for part in node.children)])
+    compared = (part for part in parts if isinstance(part, Value) and _is_part(part))
+    return [part for part in compared if _cover(part, tile, {}) == (TRUE, TRUE)]
+
+
+def _is_part(node: Node) -> bool:
+    return not (isinstance(node, Op) and node.name.startswith("logical_"))
+
+
 def _decide(
     condition: Value,
     decide_part: Callable[[Value], tuple[T, T]],
@@ -124,11 +132,7 @@ def _decide(
 ) -> tuple[T, T]:
     """Where `condition` may hold and where it may fail, from the same of each comparison in it."""
     known: dict[Node, tuple[T, T]] = {}
-
-    def is_part(node: Node) -> bool:
-        return not (isinstance(node, Op) and node.name.startswith("logical_"))
-
-    for node in postorder([condition], is_part):
+    for node in postorder([condition], _is_part):
         assert isinstance(node, Op)
         holds, fails = zip(*(known.get(arg) or decide_part(arg) for arg in node.args), strict=True)
         if node.name == "logical_not":
@@ -140,20 +144,26 @@ def _decide(
     return known.get(condition) or decide_part(condition)
 
 
-def _cover(part: Value, tile: Tile) -> tuple[Value, Value]:
+def _cover(part: Value, tile: Tile, known: Known) -> tuple[Value, Value]:
     if part.free.isdisjoint(tile):
         return part, op("logical_not", part)
+    if part in known:
+        always, sometimes = known[part]
+        return sometimes, op("logical_not", always)
     if (gap := _gap(part)) and (ends := _bounds(gap, tile)):
         return less(ends[0], ZERO), less(as_index(-1), ends[1])
-    if isinstance(part, Op) and part.name in ("lt", "le"):
-        is_sign_test = part.name == "le" and part.args[0] is const(0, part.args[0].dtype)
-        left = _value_bounds(part.args[0], tile)
-        right = _value_bounds(part.args[1], tile)
-        right = right or (_sign_bounds(part.args[1], tile) if is_sign_test else None)
-        if left and right:
-            always = op(part.name, left[1], right[0])
-            return op(part.name, left[0], right[1]), op("logical_not", always)
-    return TRUE, TRUE
+    if not isinstance(part, Op) or part.name not in COMPARISONS:
+        return TRUE, TRUE
+    is_sign_test = part.name == "le" and part.args[0] is const(0, part.args[0].dtype)
+    left, right = (_value_bounds(side, tile, known) for side in part.args)
+    right = right or (_sign_bounds(part.args[1], tile) if is_sign_test else None)
+    if not left or not right:
+        return TRUE, TRUE
+    if part.name in ("lt", "le"):
+        return op(part.name, left[0], right[1]), op("logical_not", op(part.name, left[1], right[0]))
+    overlap = op("logical_and", op("le", left[0], right[1]), op("le", right[0], left[1]))
+    differ = op("logical_or", op("lt", left[0], right[1]), op("lt", right[0], left[1]))
+    return (overlap, differ) if part.name == "eq" else (differ, overlap)
 
 
 def _where_negative(gap: Index, axis: Var, tile: Tile) -> Range:
@@ -183,7 +193,7 @@ def _gap(part: Value) -> Index | None:
         return part.index
     if not isinstance(part, Op) or part.name not in ("lt", "le"):
         return None
-    left, right = map(_as_index, part.args)
+    left, right = map(index_of, part.args)
     return left and right and left - right - int(part.name == "le")
 
 
@@ -192,7 +202,7 @@ def _gap_to_length(part: Value, running: set[Var]) -> Index | None:
     if not isinstance(part, Op) or part.name not in ("lt", "le"):
         return None
     for sign, (position, length) in ((1, part.args), (-1, part.args[::-1])):
-        index = _as_index(position)
+        index = index_of(position)
         ends = index and _bounds(index, whole(index.free))
         if (
             index
@@ -206,27 +216,6 @@ def _gap_to_length(part: Value, running: set[Var]) -> Index | None:
             bound = low + lookup(op("sub", held, index_value(low)), high - low + 1)
             return (index - bound) * sign - int(part.name == "le")
     return None
-
-
-def _as_index(value: Value) -> Index | None:
-    """`value`, if it is made of indices by arithmetic that cannot wrap."""
-    known: dict[Node, Index] = {}
-    for node in postorder([value], lambda n: not isinstance(n, IndexValue | Const | Op)):
-        assert isinstance(node, Value)
-        if node.dtype not in dtypes.INTEGERS:
-            continue
-        if isinstance(node, IndexValue):
-            index = node.index
-        elif isinstance(node, Const) and abs(node.number) <= _LARGEST_CONSTANT:
-            index = as_index(int(node.number))
-        elif isinstance(node, Op) and node.name in _ARITHMETIC and known.keys() >= {*node.args}:
-            index = _ARITHMETIC[node.name](*(known[arg] for arg in node.args))
-        else:
-            continue
-        low, high = dtypes.finite_range(node.dtype)
-        if node.dtype == "int64" or low <= index.lo <= index.hi <= high:
-            known[node] = index
-    return known.get(value)
 
 
 # Intervals. Each function gives the least and the most that its argument can be on a tile.
@@ -259,13 +248,27 @@ def _atom_bounds(atom: Index, tile: Tile) -> tuple[Index, Index] | None:
     return None
 
 
-def _value_bounds(value: Value, tile: Tile) -> tuple[Value, Value] | None:
+def _value_bounds(value: Value, tile: Tile, known: Known) -> tuple[Value, Value] | None:
+    if value.dtype not in dtypes.INTEGERS:
+        return None
     if value.free.isdisjoint(tile):
         return value, value
-    index = _as_index(value)
-    if not (ends := index and _bounds(index, tile)):
+    if value in known:
+        return known[value]
+    if (index := index_of(value)) and (ends := _bounds(index, tile)):
+        return cast(index_value(ends[0]), value.dtype), cast(index_value(ends[1]), value.dtype)
+    if not isinstance(value, Op) or value.name not in ("add", "sub"):
         return None
-    return cast(index_value(ends[0]), value.dtype), cast(index_value(ends[1]), value.dtype)
+    # A position that is moved by a number from data.
+    moving = [side for side in value.args if not side.free.isdisjoint(tile)]
+    is_position = len(moving) == 1 and index_of(moving[0])
+    if not (places := is_position and _value_bounds(moving[0], tile, known)):
+        return None
+    a, b = (op(value.name, *(end if x in moving else x for x in value.args)) for end in places)
+    low, high = (b, a) if value.name == "sub" and moving[0] is value.args[1] else (a, b)
+    least, most = (const(end, value.dtype) for end in dtypes.finite_range(value.dtype))
+    wraps = op("lt", high, low)
+    return op("select", wraps, least, low), op("select", wraps, most, high)
 
 
 def _sign_bounds(value: Value, tile: Tile) -> tuple[Value, Value] | None:

@@ -9,6 +9,7 @@ from typing import Any
 
 from .index import ONE, ZERO, Index, Var, ravel
 from .node import Node, Rewriter, find, substitute
+from .running import Running
 from .value import Load, Reduce, Tensor, Value, cast, const, keeping_lookups, masked
 
 
@@ -63,6 +64,11 @@ class Stage:
     @cached_property
     def reduction(self) -> Reduce | None:
         return next(iter(find(Reduce, [self.body])), None)
+
+    @cached_property
+    def running(self) -> Running | None:
+        """The states of a pass over keys, if it holds any."""
+        return Running.among([self.body]) if self.reduction else None
 
     def at(self, use: Load) -> Value:
         """What `use`, a load of this stage's tensor, reads. This substitution is all of fusion."""

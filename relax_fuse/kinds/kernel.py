@@ -78,6 +78,11 @@ class Kernel:
         return f"a {cls.name} takes only elementwise producers"
 
     @classmethod
+    def points_of(cls, draft: Draft, use: Load) -> list[Var]:
+        """Those of the kernel's axes along which it would compute what `use` reads."""
+        return draft.axes if cls.has_own_elements else []
+
+    @classmethod
     def role_for(cls, draft: Draft, reduction: Reduce) -> Role | None:
         """The axis that the kernel's threads share for `reduction`. None leaves it to a thread."""
         return None

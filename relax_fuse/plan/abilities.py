@@ -12,3 +12,5 @@ class Abilities:
     hardware: Hardware
     #: The side of a GEMM's largest square tile. It loads an operand again for each of the other's.
     gemm_tile: int
+    #: The most features that a key or a value may have in a pass over keys.
+    widest_head: int

@@ -25,7 +25,8 @@ from relax_fuse.target.options import Options
 from .abilities import Abilities
 from .capacities import Capacities
 from .placement import place_exchanges
-from .planner import Refusal, group_stages
+from .planner import group_stages
+from .refusal import Refusal
 from .steps import Branch, Kept, Named, Plan, Step
 from .traffic import with_bytes_saved
 from .verifier import verify_plan

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from relax_fuse.ir.axes import estimate, is_bijection, refine, size, spread
 from relax_fuse.ir.index import ONE, ZERO, Axis, Index, Role, Var, as_index, within
 from relax_fuse.ir.node import Node, Rewriter, find, substitute
+from relax_fuse.ir.running import Running, is_state
 from relax_fuse.ir.stage import Scatter, SourceOp, Stage, loop_indices
 from relax_fuse.ir.value import (
     TRUE,
@@ -22,6 +23,7 @@ from relax_fuse.ir.value import (
     load,
     op,
 )
+from relax_fuse.kinds.attention import AttentionKernel
 from relax_fuse.kinds.gemm import GemmKernel
 from relax_fuse.kinds.kernel import Kernel, Store
 from relax_fuse.kinds.pointwise import PointwiseKernel
@@ -59,13 +61,14 @@ class Group:
 
     def evaluations(self, use: Load) -> float:
         """How many times the kernel would compute what `use` reads."""
-        axes = {*self.axes, *use.free} if self.kind.has_own_elements else use.free
+        axes = {*self.kind.points_of(self, use), *use.free}
         return math.prod(estimate(axis.extent) for axis in axes)
 
     def covering_use(self, tensor: Tensor) -> Load | None:
         """A use that meets every element exactly once, so that the kernel could store it."""
         for use in self.uses[tensor] if self.kind.has_own_elements else []:
-            axes = [*self.axes, *(axis for axis in use.free if axis.role is Role.COLUMN)]
+            columns = (axis for axis in use.free if axis.role is Role.COLUMN)
+            axes = [*self.kind.points_of(self, use), *columns]
             if use.mask is TRUE and is_bijection(use.offset, axes, tensor.size):
                 return use
         return None
@@ -74,6 +77,9 @@ class Group:
         instance = _instance(stage, use)
         assert stage.reduction is not None
         return next(r for r in find(Reduce, [instance]) if r.axis is stage.reduction.axis)
+
+    def states_at(self, stage: Stage, use: Load) -> list[Reduce]:
+        return [node for node in find(Reduce, [_instance(stage, use)]) if is_state(node)]
 
     def split_axes(self, value: V) -> tuple[list[Var], V, Rewriter]:
         """The axes, made fine enough to tell which of them `value` depends on."""
@@ -93,7 +99,11 @@ class Group:
         self.ops.update(stage.ops)
         while uses := self.uses.get(stage.tensor):
             body = _instance(stage, uses[-1])
-            if stage.reduction and stage.reduction.axis in {r.axis for r in find(Reduce, [body])}:
+            if stage.running:
+                if self.kind is PointwiseKernel and (running := Running.among([body])):
+                    self._become(AttentionKernel, *AttentionKernel.roles(self.axes, running))
+                    continue
+            elif stage.reduction and stage.reduction.axis in {r.axis for r in find(Reduce, [body])}:
                 if self._adopt_kind(self.reduction_at(stage, uses[-1])):
                     continue
                 body = self._on_shared_axis(body, self.reduction_at(stage, uses[-1]))

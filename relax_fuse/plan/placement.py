@@ -17,6 +17,7 @@ from typing import Any
 from relax_fuse.ir.exchange import Exchange
 from relax_fuse.ir.node import Node, Rewriter
 from relax_fuse.ir.value import Load, Tensor, load
+from relax_fuse.kinds.attention import AttentionKernel
 from relax_fuse.kinds.gemm import GemmKernel, is_operand
 from relax_fuse.kinds.kernel import Kernel
 from relax_fuse.kinds.pointwise import PointwiseKernel
@@ -166,7 +167,7 @@ def _up_to_fence(steps: list[Any]) -> list[Any]:
 def _whole_kernel(step: Any) -> Kernel | None:
     """None unless one launch stores all of the kernel's results, so that it has one end."""
     kernel = step.kernel if isinstance(step, Linked) else None
-    if kernel is None or not kernel.has_own_elements:
+    if kernel is None or not kernel.has_own_elements or isinstance(kernel, AttentionKernel):
         return None
     return kernel if all(store.onto is None for store in kernel.stores) else None
 

@@ -14,32 +14,27 @@ from dataclasses import dataclass
 
 from relax_fuse.ir import verifier
 from relax_fuse.ir.axes import estimate, size
-from relax_fuse.ir.stage import SourceOp, Stage
+from relax_fuse.ir.stage import Stage
 from relax_fuse.ir.value import Tensor
 from relax_fuse.kinds.kernel import Kernel
 from relax_fuse.kinds.pointwise import PointwiseKernel
 
 from .abilities import Abilities
+from .chains import stream_chains
 from .cost import chain_costs
 from .group import Group
 from .index_checks import with_checks, without_unused_checks
 from .padding import mark_padding
 from .policy import Policy
-from .reductions import epilogue_ends, row_statistics
+from .reductions import epilogue_ends, readers_of, row_statistics
+from .refusal import Refusal
 from .scatter_add import join_scatter_adds
 from .split import split_long_reductions
+from .summaries import with_summaries
 from .views import fold_views
 
 #: How many of a tensor's readers are tried as a host for the others, to keep planning linear.
 _MERGE_CANDIDATES = 4
-
-
-@dataclass(frozen=True)
-class Refusal:
-    """`ops` is the producer, then the readers that it was not fused with."""
-
-    ops: tuple[SourceOp, ...]
-    reason: str
 
 
 @dataclass(frozen=True)
@@ -67,14 +62,15 @@ def group_stages(
         verifier.verify_stages(stages)
     stages = list(map(with_checks, stages)) if trap else stages
     stages, aliases = fold_views(stages, needed, pinned)
-    stages, partials = split_long_reductions(stages, abilities.hardware)
     needed = {*needed, *aliases.values()}
+    stages, refusals = stream_chains(stages, needed, abilities)
+    stages, partials = split_long_reductions(stages, abilities.hardware)
     planner = _Planner(stages, needed, partials, abilities)
     kernels = join_scatter_adds([group.kernel() for group in planner.launch_order()], needed)
     together = [set(kernel.ops) for kernel in kernels if kernel.stores[0].onto is not None]
-    refusals = [r for r in planner.refusals if not any(ops >= set(r.ops) for ops in together)]
+    refusals += [r for r in planner.refusals if not any(ops >= set(r.ops) for ops in together)]
     kernels = list(map(without_unused_checks, mark_padding(kernels, needed)))
-    return Grouping(kernels, aliases, refusals)
+    return Grouping(with_summaries(kernels), aliases, refusals)
 
 
 class _Planner:
@@ -83,10 +79,7 @@ class _Planner:
     ) -> None:
         self.refusals: list[Refusal] = []
         self._stages, self._needed, self._partials = stages, needed, partials
-        self._readers: dict[Tensor, list[int]] = {}
-        for position, stage in enumerate(stages):
-            for tensor in dict.fromkeys(use.tensor for use in stage.loads):
-                self._readers.setdefault(tensor, []).append(position)
+        self._readers = readers_of(stages)
         ends = epilogue_ends(stages, self._readers, needed)
         self._policy = Policy(chain_costs(stages, needed), ends, abilities)
         self._statistics = row_statistics([s for s in stages if s.tensor not in partials])

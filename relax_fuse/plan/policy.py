@@ -9,8 +9,9 @@ from collections.abc import Sequence
 
 from relax_fuse.ir import dtypes
 from relax_fuse.ir.axes import TYPICAL_EXTENT, estimate, is_contiguous, size, stride
-from relax_fuse.ir.index import ONE, Var
+from relax_fuse.ir.index import ONE, Role, Var
 from relax_fuse.ir.node import find
+from relax_fuse.ir.running import Running
 from relax_fuse.ir.stage import Scatter, Stage
 from relax_fuse.ir.value import (
     Load,
@@ -21,7 +22,8 @@ from relax_fuse.ir.value import (
     before_widening,
     factors,
 )
-from relax_fuse.kinds.gemm import is_operand, products_among, sides_of
+from relax_fuse.kinds.attention import AttentionKernel, is_per_key
+from relax_fuse.kinds.gemm import GemmKernel, is_operand, products_among, sides_of
 from relax_fuse.kinds.pointwise import PointwiseKernel
 from relax_fuse.kinds.row import RowKernel
 
@@ -59,7 +61,9 @@ class Policy:
         if len(groups) > 1 and (reason := self._against_copies(stage, groups)):
             return reason
         for group in groups:
-            if stage.reduction:
+            if stage.running:
+                reason = _against_states(stage, group)
+            elif stage.reduction:
                 reason = self._against_reduction(stage, group)
             else:
                 reason = self._against_epilogue(stage, group) or self._against_repeats(stage, group)
@@ -86,20 +90,28 @@ class Policy:
         uses = group.uses[stage.tensor]
         if len(uses) > _MOST_COPIES and not isinstance(stage.body, Load):
             return f"it is read at {len(uses)} different positions for each result"
-        operands = list(filter(is_operand, uses))
+        is_attention = group.kind is AttentionKernel
+        operands = list(filter(is_per_key if is_attention else is_operand, uses))
+        against = self._against_streamed if is_attention else self._against_operand
         for use in operands:
-            if reason := self._against_operand(stage, group, use):
+            if reason := against(stage, group, use):
                 return reason
         repeats = _repeats(stage, group, [use for use in uses if use not in operands])
         if cost.own_instructions and _is_wasteful(cost, repeats):
             return f"it is expensive, and each element would be computed {_times(repeats)}"
         return None
 
+    def _against_streamed(self, stage: Stage, group: Group, use: Load) -> str | None:
+        cost, roles = self._costs[stage.tensor], {axis.role for axis in use.free}
+        is_cheap = cost.instructions <= 2 and cost.bytes_read <= stage.tensor.itemsize
+        if Role.KEY not in roles and is_cheap:
+            return None  # A query is loaded once.
+        if _is_copy(stage) and roles & {Role.K, Role.N}:
+            return None
+        return "a pass over keys would compute it again for each tile of queries"
+
     def _against_operand(self, stage: Stage, group: Group, use: Load) -> str | None:
-        source = as_masked_load(before_widening(stage.body))
-        if isinstance(source, Load) and (
-            not stage.axes or stride(source.offset, stage.axes[-1]) is ONE
-        ):
+        if _is_copy(stage):
             return None
         cost = self._costs[stage.tensor]
         if not stage.loads and cost.instructions <= 2:
@@ -204,6 +216,28 @@ class Policy:
         return None
 
 
+def _against_states(stage: Stage, group: Group) -> str | None:
+    uses = group.uses[stage.tensor]
+    states = [state for use in uses for state in group.states_at(stage, use)]
+    if group.kind is AttentionKernel:
+        return AttentionKernel.obstacle(group, stage, states)
+    if group.kind is not PointwiseKernel:
+        return "the reader's kernel does not visit it tile by tile"
+    if (running := Running.among(states)) is None:
+        return f"it is read at {len(uses)} different positions for each result"
+    if (repeats := _repeats(stage, group, uses[:1])) > 1:
+        return f"each pass over keys would be made {_times(repeats)}"
+    return AttentionKernel.obstacle_to_becoming(group, stage, running)
+
+
+def _is_copy(stage: Stage) -> bool:
+    """Whether it only moves whole rows, which a loader does asynchronously."""
+    source = as_masked_load(before_widening(stage.body))
+    if not isinstance(source, Load):
+        return False
+    return not stage.axes or stride(source.offset, stage.axes[-1]) is ONE
+
+
 def _repeats(stage: Stage, group: Group, uses: Sequence[Load] | None = None) -> float:
     uses = group.uses[stage.tensor] if uses is None else uses
     return sum(map(group.evaluations, uses)) / max(estimate(stage.tensor.size), 1)
@@ -237,6 +271,6 @@ def _is_matrix_vector(reduction: Reduce) -> bool:
 
 
 def _could_pair(group: Group, products: list[Stage]) -> bool:
-    held = products_among(group.reductions)
+    held = products_among(group.reductions) if group.kind is GemmKernel else []
     tensors = {use.tensor for use in find(Load, held)}
     return len(held) == 1 and any(use.tensor in tensors for p in products for use in p.loads)

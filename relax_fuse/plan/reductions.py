@@ -11,6 +11,15 @@ from relax_fuse.ir.value import Reduce, Tensor, factors
 from relax_fuse.kinds.gemm import LONGEST_EPILOGUE
 
 
+def readers_of(stages: Sequence[Stage]) -> dict[Tensor, list[int]]:
+    """The positions of the stages that load each tensor."""
+    readers: dict[Tensor, list[int]] = {}
+    for position, stage in enumerate(stages):
+        for tensor in dict.fromkeys(use.tensor for use in stage.loads):
+            readers.setdefault(tensor, []).append(position)
+    return readers
+
+
 def row_statistics(stages: Sequence[Stage]) -> dict[Tensor, Reduce]:
     """The tensors that hold one number for each row of a reduction, such as a norm's scale."""
     statistics: dict[Tensor, Reduce] = {}
@@ -19,7 +28,7 @@ def row_statistics(stages: Sequence[Stage]) -> dict[Tensor, Reduce]:
             for use in stage.loads:
                 if use.tensor in statistics and use.tensor.size is stage.tensor.size:
                     statistics[stage.tensor] = statistics[use.tensor]
-        elif not factors(stage.reduction):
+        elif not factors(stage.reduction) and not stage.running:
             statistics[stage.tensor] = stage.reduction
     return statistics
 
@@ -34,7 +43,7 @@ def epilogue_ends(
     """
     ends: dict[Tensor, list[Stage]] = {}
     for product in stages:
-        if factors(product.reduction):
+        if product.running.mixed if product.running else factors(product.reduction):
             for tensor in _ends_of(product, stages, readers, needed):
                 ends.setdefault(tensor, []).append(product)
     return ends

@@ -42,11 +42,11 @@ def split_long_reductions(
     partials: set[Tensor] = set()
     for at, stage in enumerate(stages):
         reduction = stage.reduction
-        if reduction and not factors(reduction):
+        if reduction and not factors(reduction) and not stage.running:
             is_normaliser = last_of_size.get(stage.tensor.size * reduction.axis.extent, -1) > at
             parts = _parts(stage, reduction, hardware, is_normaliser)
         else:
-            parts = 1  # A GEMM's schedule splits it, if that pays.
+            parts = 1  # A product's schedule splits it, if that pays.
         if reduction and parts >= _FEWEST_PARTS:
             partial, stage = _split(stage, reduction, parts)
             result.append(partial)

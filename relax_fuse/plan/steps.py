@@ -16,7 +16,7 @@ from relax_fuse.ir.stage import SourceOp, Stage
 from relax_fuse.ir.value import Tensor
 from relax_fuse.kinds.kernel import Kernel
 
-from .planner import Refusal
+from .refusal import Refusal
 
 
 @dataclass(frozen=True, eq=False)

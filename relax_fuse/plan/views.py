@@ -43,7 +43,7 @@ def fold_views(
             aliases[stage.tensor] = source
         else:
             folded.append(stage)
-    return _live(folded, {*needed, *aliases.values()}), aliases
+    return live_stages(folded, {*needed, *aliases.values()}), aliases
 
 
 def _is_view(stage: Stage, computed: Collection[Tensor]) -> bool:
@@ -86,7 +86,7 @@ def _reshaped_tensor(stage: Stage) -> Tensor | None:
     return body.tensor if is_same_buffer else None
 
 
-def _live(stages: list[Stage], wanted: set[Tensor]) -> list[Stage]:
+def live_stages(stages: list[Stage], wanted: set[Tensor]) -> list[Stage]:
     for stage in reversed(stages):
         if stage.tensor in wanted:
             wanted.update(use.tensor for use in stage.loads)

@@ -13,12 +13,13 @@ constexpr int kLineBytes = 128;
 // TMA's 128-byte swizzle. Eight lines' worth of any one chunk covers all the banks.
 RF_INLINE int swizzled(int line, int chunk) { return line * kLineBytes + (chunk ^ line % 8) * 16; }
 
-// A swizzled tile as wgmma wants it described, at its 32-byte-deep slice `slice`.
-template <bool KMajor> RF_INLINE u64 describe(u32 tile, int slice) {
-  constexpr u64 kSwizzle128 = 1ull << 62, kEightLines = 8 * kLineBytes / 16,
-                kRowBlock = 64 * kLineBytes / 16;
-  const u32 start = (tile & 0x3ffff) / 16 + slice * (KMajor ? 2 : 2 * kEightLines);
-  return kSwizzle128 | kEightLines << 32 | (KMajor ? 1 : kRowBlock) << 16 | start;
+// A swizzled tile as wgmma wants it described, at its 32-byte-deep slice `slice`. Each four slices
+// are a block of BlockLines lines.
+template <bool KMajor, int BlockLines = 0> RF_INLINE u64 describe(u32 tile, int slice) {
+  constexpr u32 kSwizzle128 = 1u << 30, kLine = kLineBytes / 16, kEightLines = 8 * kLine;
+  const u32 first = (tile & 0x3ffff) / 16 | (KMajor ? 1 : 64 * kLine) << 16;
+  const u32 further = slice / 4 * BlockLines * kLine + slice % 4 * (KMajor ? 2 : 2 * kEightLines);
+  return u64(kSwizzle128 | kEightLines) << 32 | (first + further);
 }
 
 // Lets Threads threads fill a tile, a 16-byte chunk at a time.

@@ -11,19 +11,6 @@
 
 namespace rf::gemm {
 
-// Four 8 x 8 matrices of a tile: 16 rows by 16 of k, from `row` and the 16-deep slice `slice`.
-// They come rows first for a left operand, and k first for a right one.
-template <bool KMajor, bool IsLeft>
-RF_INLINE void load_matrices(u32 (&r)[4], const u8* tile, int row, int slice) {
-  const int lane = threadIdx.x % 32, first = lane / 8 % 2, second = lane / 16;
-  const int row_half = IsLeft ? first : second, k_half = IsLeft ? second : first;
-  const u8* from =
-      KMajor ? tile + swizzled(row_half * 8 + lane % 8, slice * 2 + k_half) + row * kLineBytes
-             : tile + swizzled(k_half * 8 + lane % 8, row % 64 / 8 + row_half) +
-                   (row / 64 * 64 + slice * 16) * kLineBytes;
-  ptx::load_matrices<!KMajor>(r, ptx::shared_address(from));
-}
-
 // A warp holds 64 columns of each product, and as many rows as that leaves it.
 template <class T, class Sum, int Threads, int Stages, int SharedBytes, class Tiles, class StepsOf,
           class A, class B, class Epilogue>

@@ -8,8 +8,9 @@ from relax_fuse.emit.spelling import Parameters, c_type
 from relax_fuse.ir.axes import estimate
 from relax_fuse.target.options import Options
 
-from .hooks import Hooks, route_of
-from .problem import LINE_BYTES, Problem, Route
+from .hooks import Hooks
+from .operands import LINE_BYTES, Route
+from .problem import Problem
 
 # Rows of the left operand, rows of the right ones together, and threads; the largest first.
 # The fewest stages of any fit in 99 KB, which every GPU with these tensor cores has.
@@ -21,7 +22,7 @@ def schedule_ampere(problem: Problem, rows: float, options: Options) -> Launch:
     """`rows` is the M to tune for."""
     hardware, parts = options.hardware, len(problem.rights)
     batch, _, n, _ = map(estimate, problem.extents)
-    routes = tuple(route_of(problem, x, has_tma=False) for x in problem.operands)
+    routes = problem.routes(has_tma=False)
     fitting = [
         (tile_m, wide // parts, threads)
         for tile_m, wide, threads in TILES[1 if Route.COMPUTED in routes else 0 :]

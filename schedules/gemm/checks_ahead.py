@@ -1,4 +1,4 @@
-"""Moves a GEMM's checks of indices into a small launch ahead of it.
+"""Moves a product's checks of indices into a small launch ahead of it.
 
 A failed check calls the driver, and ptxas serialises every wgmma of a kernel that holds a call.
 """
@@ -6,6 +6,7 @@ A failed check calls the driver, and ptxas serialises every wgmma of a kernel th
 from __future__ import annotations
 
 import functools
+from typing import TypeVar
 
 from relax_fuse.emit.emitter import Emitter
 from relax_fuse.emit.launch import Launch
@@ -14,14 +15,15 @@ from relax_fuse.ir.axes import refine, size, spread
 from relax_fuse.ir.index import ONE, Index, Var, ceil_div, clamped, extremum
 from relax_fuse.ir.node import Node, Rewriter, find, substitute
 from relax_fuse.ir.value import Lookup, Reduce, lookup
-from relax_fuse.kinds.gemm import GemmKernel
 from relax_fuse.kinds.kernel import Kernel
 from relax_fuse.target.options import Options
 
 _THREADS = 256
 
+K = TypeVar("K", bound=Kernel)
 
-def split_checks(kernel: GemmKernel, options: Options) -> tuple[list[Launch], GemmKernel]:
+
+def split_checks(kernel: K, options: Options) -> tuple[list[Launch], K]:
     """The launch that checks, if one is needed, and `kernel` without those checks.
 
     It must not run where the kernel's domain is empty. An index that follows from a sum stays.

@@ -1,4 +1,4 @@
-// The way from a warp's accumulator fragments to the epilogue.
+// A warp's fragments: the way to them from a tile, and from the accumulators to the epilogue.
 
 #pragma once
 
@@ -8,6 +8,19 @@
 #include "cuda/swizzle.cuh"
 
 namespace rf::gemm {
+
+// Four 8 x 8 matrices of a tile: 16 rows by 16 of k, from `row` and the 16-deep slice `slice`.
+// They come rows first for a left operand, and k first for a right one.
+template <bool KMajor, bool IsLeft>
+RF_INLINE void load_matrices(u32 (&r)[4], const u8* tile, int row, int slice) {
+  const int lane = threadIdx.x % 32, first = lane / 8 % 2, second = lane / 16;
+  const int row_half = IsLeft ? first : second, k_half = IsLeft ? second : first;
+  const u8* from =
+      KMajor ? tile + swizzled(row_half * 8 + lane % 8, slice * 2 + k_half) + row * kLineBytes
+             : tile + swizzled(k_half * 8 + lane % 8, row % 64 / 8 + row_half) +
+                   (row / 64 * 64 + slice * 16) * kLineBytes;
+  ptx::load_matrices<!KMajor>(r, ptx::shared_address(from));
+}
 
 // A warp turns 16 x 64 accumulators at a time through this much shared memory of its own.
 template <class Sum> constexpr int kStagingBytes = 16 * 64 * sizeof(Sum);

@@ -2,64 +2,16 @@
 
 from __future__ import annotations
 
-import math
-from dataclasses import dataclass
-
-from relax_fuse.emit.emitter import Emitter, Given
+from relax_fuse.emit.emitter import Emitter
 from relax_fuse.emit.launch import TensorMap
-from relax_fuse.emit.spelling import Access, c_type
-from relax_fuse.emit.tiling import Position, position
-from relax_fuse.emit.vectors import window
-from relax_fuse.ir.index import ONE, ZERO, Index, Var, as_index, ceil_div, clamped, extremum
+from relax_fuse.ir.index import ONE, ZERO, Index, Var, ceil_div, clamped, extremum
 from relax_fuse.ir.live import Range, coverage, live_range
 from relax_fuse.ir.node import Rewriter, substitute
-from relax_fuse.ir.value import TRUE, Load, Value, as_masked_load, cast, const, op
+from relax_fuse.ir.value import TRUE
 
-from .problem import Operand, Problem, Route
-
-_EPILOGUE_ROWS, _EPILOGUE_ROW_STEP, _EPILOGUE_LANES = 4, 4, 8
-#: The extent of a map's two outer axes; see `Origin` in operands.cuh.
-_ORIGIN_RADIX = as_index(2**30)
-
-
-@dataclass(frozen=True)
-class Lanes:
-    """`count` consecutive elements, as parts that are each wholly inside an axis or outside it."""
-
-    part: Index
-    lane: Index
-    width: int
-    count: int
-
-    @classmethod
-    def unroll(cls, emitter: Emitter, count: int, extent: Index) -> Lanes:
-        width = math.gcd(count, extent.factor)
-        part = emitter.unroll("part", count // width)
-        return cls(part, emitter.unroll("lane", width, lanes=True), width, count)
-
-    @property
-    def index(self) -> Index:
-        return self.part * self.width + self.lane
-
-    def of(self, vector: Index, extent: Index) -> Position:
-        return position(
-            vector * (self.count // self.width) + self.part, self.lane, self.width, extent
-        )
-
-
-def route_of(problem: Problem, operand: Operand, *, has_tma: bool) -> Route:
-    if not problem.uses_tensor_cores:
-        return Route.COMPUTED
-    if has_tma and operand.strided:
-        return Route.MAPPED
-    load, lane = as_masked_load(operand.value), Var("lane", operand.lanes)
-    if not isinstance(load, Load) or operand.along.extent.factor % operand.lanes:
-        return Route.COMPUTED
-    vector = Var("vector", operand.along.extent // operand.lanes)
-    load = substitute(load, {operand.along: vector * operand.lanes + lane})
-    run = window(load.tensor, load.offset, [lane]) if isinstance(load, Load) else None
-    is_chunk = run and run.width == run.count == operand.lanes and run.position is lane
-    return Route.COPIED if is_chunk and lane not in load.mask.free else Route.COMPUTED
+from .epilogue import emit_epilogue
+from .operands import OperandHooks, Route, Tiled
+from .problem import Problem
 
 
 class Hooks:
@@ -92,11 +44,16 @@ class Hooks:
         self._tiles(f"gemm::DenseTiles<{shape}>{{{sizes}}}")
         self._steps_of()
         names = ["a", "b"] if len(problem.rights) == 1 else ["a", "b0", "b1"]
+        operands = OperandHooks(emitter, self._batch, loaders)
         for name, operand, route in zip(names, problem.operands, routes, strict=True):
-            if route is Route.MAPPED:
-                self._mapped(name, operand)
+            if name == "a":
+                tiled = Tiled(operand, route, self._tile_m, self._down, self._steps)
             else:
-                self._loaded(name, operand, route, loaders)
+                tiled = Tiled(
+                    operand, route, self._tile_n, self._across, self._steps, self._cluster
+                )
+            operands.emit(name, tiled)
+        self.tensor_maps = operands.tensor_maps
         if len(problem.rights) == 2:
             emitter.line("const auto b = gemm::paired(b0, b1);")
         self._epilogue()
@@ -156,94 +113,6 @@ class Hooks:
             batch: ZERO if batch.extent is ONE else self._emitter.argument("batch", batch.extent)
         }
 
-    def _rows(self, operand: Operand) -> int:
-        return self._tile_m if operand is self._problem.left else self._tile_n
-
-    def _layout(self, operand: Operand) -> str:
-        return f"{str(operand.is_k_major).lower()}, {self._rows(operand)}"
-
-    def _mapped(self, name: str, operand: Operand) -> None:
-        strided, emitter, depth = operand.strided, self._emitter, self._problem.depth
-        assert strided is not None
-        emitter.parameters.reads.append(Access(strided.load.tensor, strided.load.offset, TRUE))
-        sharers = 1 if operand is self._problem.left else self._cluster
-        lines = (self._rows(operand) if operand.is_k_major else depth) // sharers
-        start = strided.base // operand.lanes
-        reach = ONE if start is ZERO else _ORIGIN_RADIX
-        self.tensor_maps.append(
-            TensorMap(
-                f"{name}_map",
-                strided.load.tensor,
-                extents=(operand.along.extent, operand.across.extent, reach, reach),
-                strides=(strided.pitch, as_index(operand.lanes), _ORIGIN_RADIX * operand.lanes),
-                box=(depth, lines, 1, 1),
-            )
-        )
-        opening = f"gemm::mapped<{self._layout(operand)}>({name}_map, [=](int batch) {{"
-        with emitter.block(f"const auto {name} = {opening}", "});"):
-            origin = substitute(start, self._batch())
-            emitter.compute(origin)
-            emitter.line(f"return gemm::Origin({emitter.text(origin)});")
-
-    def _loaded(self, name: str, operand: Operand, route: Route, loaders: int) -> None:
-        emitter, rows, depth = self._emitter, self._rows(operand), self._problem.depth
-        opening = f"gemm::operand<gemm::{route.value}, {self._layout(operand)}>"
-        with emitter.block(
-            f"const auto {name} = {opening}([=](int batch, int tile, int thread) {{", "});"
-        ):
-            tile = emitter.argument(
-                "tile", self._down if operand is self._problem.left else self._across
-            )
-            thread, step = emitter.argument("thread", loaders), Var("step", self._steps)
-            u = emitter.unroll("u", rows * 8 // loaders)
-            lanes = Lanes.unroll(emitter, operand.lanes, operand.along.extent)
-            line, chunk = u * (loaders // 8) + thread // 8, thread % 8
-            if operand.is_k_major:
-                row = position(tile * rows + line, ZERO, 1, operand.rows.extent)
-                k = lanes.of(step * 8 + chunk, operand.k.extent)
-            else:
-                vector = tile * (rows // operand.lanes) + line // depth * 8 + chunk
-                row = lanes.of(vector, operand.rows.extent)
-                k = position(step * depth + line % depth, ZERO, 1, operand.k.extent)
-            value = substitute(
-                operand.value, {**self._batch(), operand.rows: row.index, operand.k: k.index}
-            )
-            if route is Route.COPIED:
-                self._copy(
-                    as_masked_load(value), op("logical_and", row.live, k.live), u, lanes, step
-                )
-            else:
-                self._compute(op("select", k.live, value, const(0, value.dtype)), u, lanes, step)
-
-    def _copy(self, load: Value, live: Value, u: Index, lanes: Lanes, step: Var) -> None:
-        assert isinstance(load, Load)
-        emitter = self._emitter
-        is_inside = op("logical_and", live, load.mask)
-        start = load.offset - lanes.lane
-        emitter.parameters.reads.append(Access(load.tensor, load.offset, is_inside))
-        emitter.hoist([start, is_inside], [step])
-        with emitter.block("return [=](int step) {", "};"):
-            emitter.name(step)
-            emitter.compute(start, is_inside)
-            with emitter.block("return [=](auto sink) {", "};"):
-                address = emitter.address(load.tensor, start)
-                arguments = f"{emitter.text(u)}, {address}, {emitter.text(is_inside)}"
-                emitter.line(f"{emitter.each(u)}sink.copy({arguments});")
-
-    def _compute(self, value: Value, u: Index, lanes: Lanes, step: Var) -> None:
-        emitter = self._emitter
-        emitter.hoist([value], [step])
-        with emitter.block("return [=](int step) {", "};"):
-            emitter.name(step)
-            emitter.fetch([value])
-            with emitter.block("return [=](auto sink) {", "};"):
-                emitter.compute(value)
-                with emitter.block(f"{emitter.each(u)}{{"):
-                    emitter.line(f"{c_type(value.dtype)} chunk[{lanes.count}];")
-                    element = f"chunk[{emitter.text(lanes.index)}] = {emitter.text(value)};"
-                    emitter.line(f"{emitter.each(lanes.index)}{element}")
-                    emitter.line(f"sink.put({emitter.text(u)}, chunk);")
-
     def emit_scales(self, blocks: int) -> None:
         """Defines `scales`, for a thread that holds `blocks` blocks of fragments."""
         emitter, problem = self._emitter, self._problem
@@ -278,28 +147,14 @@ class Hooks:
                 emitter.line("return all;")
 
     def _epilogue(self) -> None:
-        emitter, problem = self._emitter, self._problem
-        _, m, n = problem.kernel.axes
-        with emitter.block("const auto epilogue = [=](int batch, int m, int n) {", "};"):
-            span = _EPILOGUE_ROW_STEP * (_EPILOGUE_ROWS - 1)
-            first_row = emitter.argument("m", self._down * self._tile_m - span)
-            vector = emitter.argument("n", self._across * (self._tile_n // _EPILOGUE_LANES))
-            u = emitter.unroll("u", _EPILOGUE_ROWS)
-            lanes = Lanes.unroll(emitter, _EPILOGUE_LANES, n.extent)
-            row = position(first_row + u * _EPILOGUE_ROW_STEP, ZERO, 1, m.extent)
-            column = lanes.of(vector, n.extent)
-            sums = [Given(problem.sum_dtype, u.free | lanes.index.free) for _ in problem.products]
-            place = Rewriter({m: row.index, n: column.index, **self._batch()})
-            for product, given in zip(problem.products, sums, strict=True):
-                place.done[product] = cast(given, product.dtype)
-            stores = [(s, place(s.offset), place(s.value)) for s in problem.kernel.stores]
-            is_stored = TRUE if problem.kernel.fills_padding else place(problem.kernel.live)
-            live = op("logical_and", op("logical_and", row.live, is_stored), column.live)
-            roots = [live, *(node for store in stores for node in store[1:])]
-            emitter.fetch(roots, without=sums)
-            with emitter.block("return [=](const auto& sums) {", "};"):
-                for number, given in enumerate(sums):
-                    emitter.provide(given, f"sums[{number}]", u.free, lanes.index)
-                emitter.compute(*roots)
-                for store, offset, value in stores:
-                    emitter.store(store.tensor, offset, value, live, adds=store.onto is not None)
+        problem, kernel = self._problem, self._problem.kernel
+        _, m, n = kernel.axes
+        with self._emitter.block("const auto epilogue = [=](int batch, int m, int n) {", "};"):
+            emit_epilogue(
+                self._emitter,
+                kernel.stores,
+                dict.fromkeys(problem.products, problem.sum_dtype),
+                {m: self._down * self._tile_m, n: self._across * self._tile_n},
+                self._batch(),
+                is_stored=TRUE if kernel.fills_padding else kernel.live,
+            )

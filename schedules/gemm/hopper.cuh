@@ -11,32 +11,11 @@
 #include "cuda/swizzle.cuh"
 #include "gemm/fragments.cuh"
 #include "gemm/hooks.cuh"
+#include "gemm/hopper_sink.cuh"
 
 namespace rf::gemm {
 
 using ptx::kWarpgroup;
-
-// With Sharers > 1, each block of the cluster loads its share of a tile for all of them.
-template <class T, int Sharers> struct HopperSink : SwizzlingSink<kWarpgroup> {
-  static constexpr int kDepth = kLineBytes / sizeof(T);
-  ptx::Barrier full;
-  int rank;
-
-  RF_INLINE HopperSink after(int rows) const { return {SwizzlingSink::after(rows), full, rank}; }
-  template <bool KMajor, int Rows> RF_INLINE void map(u64 map, int row, int step, Origin at) const {
-    if (thread != 0) return;
-    constexpr int kLines = (KMajor ? Rows : kDepth) / Sharers;
-    const int line = Sharers == 1 ? 0 : rank * kLines;
-    if constexpr (KMajor) box(map, line, step * kDepth, row + line, at);
-    else
-      RF_EACH(i, Rows / kDepth)
-        box(map, i * kDepth + line, row + i * kDepth, step * kDepth + line, at);
-  }
-  RF_INLINE void box(u64 map, int line, int x, int y, Origin at) const {
-    ptx::load_box<Sharers>(ptx::shared_address(tile + line * kLineBytes), map, full, x, y, at.low,
-                           at.high);
-  }
-};
 
 // The hook for fp8. `scales(batch, m, tile, quad)` returns `fetch(step)`, which gives the factors
 // of one thread's fragments. Where a whole tile of columns shares one, Count is 1.

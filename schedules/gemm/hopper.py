@@ -11,8 +11,10 @@ from relax_fuse.ir.value import TRUE
 from relax_fuse.target.options import Options
 
 from . import hopper_tiles
-from .hooks import Hooks, route_of
-from .problem import LINE_BYTES, Problem, Route
+from .hooks import Hooks
+from .operands import LINE_BYTES, Route
+from .problem import Problem
+from .wgmma import define_wgmma
 
 _THREADS, _LOADERS = 384, 128
 _MULTIPLYING_WARPS = 8
@@ -24,7 +26,7 @@ _TILE_LIST_BYTES, _BARRIER_BYTES_PER_STAGE = 4096, 16
 def schedule_hopper(problem: Problem, rows: float, options: Options) -> Launch:
     """`rows` is the M to tune for."""
     hardware = options.hardware
-    routes = tuple(route_of(problem, x, has_tma=True) for x in problem.operands)
+    routes = problem.routes(has_tma=True)
     tiling = hopper_tiles.choose(problem, routes, rows, hardware)
     width = tiling.n * len(problem.rights)
     stage_bytes = (tiling.m + width) * LINE_BYTES + _BARRIER_BYTES_PER_STAGE
@@ -37,8 +39,7 @@ def schedule_hopper(problem: Problem, rows: float, options: Options) -> Launch:
     hooks = Hooks(emitter, problem, tiling.m, tiling.n, tiling.cluster)
     hooks.emit(routes, loaders=_LOADERS, band=tiling.band)
     hooks.emit_scales(blocks=tiling.m // (64 if tiling.ping_pong else 128))
-    for line in _wgmma(problem, width):
-        emitter.line(line)
+    define_wgmma(emitter, "multiply", width, problem.left, problem.rights[0])
     config = (
         f"{c_type(problem.dtype)}, {c_type(problem.sum_dtype)}, {stages}, {tiling.cluster}, "
         f"{str(tiling.ping_pong).lower()}, {tiling.ahead}, {shared_bytes}"
@@ -64,21 +65,3 @@ def schedule_hopper(problem: Problem, rows: float, options: Options) -> Launch:
         main_loop=main_loop,
         tensor_maps=tuple(hooks.tensor_maps),
     )
-
-
-def _wgmma(problem: Problem, width: int) -> list[str]:
-    """Defines `multiply`. It names every accumulator, which no C++ template can do."""
-    count, itemsize = width // 2, dtypes.itemsize(problem.dtype)
-    element = "tf32" if problem.dtype == "float32" else c_type(problem.dtype)
-    layouts = [int(not operand.is_k_major) for operand in (problem.left, problem.rights[0])]
-    modifiers = ", ".join(map(str, [1, 1, *(layouts if itemsize == 2 else [])]))
-    registers = ", ".join(f"%{number}" for number in range(count))
-    operands = ", ".join(f'"+f"(d[{number}])' for number in range(count))
-    return [
-        f"const auto multiply = [](f32 (&d)[{count}], u64 a, u64 b, int accumulates) {{",
-        f'  asm volatile("{{ .reg .pred p; setp.ne.b32 p, %{count + 2}, 0; "',
-        f'    "wgmma.mma_async.sync.aligned.m64n{width}k{32 // itemsize}.f32.{element}.{element} "',
-        f'    "{{{registers}}}, %{count}, %{count + 1}, p, {modifiers}; }}"',
-        f'    : {operands} : "l"(a), "l"(b), "r"(accumulates));',
-        "};",
-    ]

@@ -12,7 +12,8 @@ from relax_fuse.ir.node import find, postorder
 from relax_fuse.ir.value import TRUE, Load, Op, Reduce
 from relax_fuse.target.hardware import Hardware
 
-from .problem import LINE_BYTES, Problem, Route
+from .operands import LINE_BYTES, Route
+from .problem import Problem
 
 #: Rows, rows of the right operands together, and whether warpgroups ping-pong: for each, the
 #: time of a multiply-add relative to the largest tile's, as measured on an H200.

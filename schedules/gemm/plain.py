@@ -10,7 +10,7 @@ from relax_fuse.ir.axes import estimate
 from relax_fuse.target.options import Options
 
 from .hooks import Hooks
-from .problem import Problem, Route
+from .problem import Problem
 
 # Rows of the left operand, rows of the right one, and threads.
 _LARGE, _SMALL = TILES = ((128, 128, 256), (64, 64, 128))
@@ -25,7 +25,7 @@ def schedule_plain(problem: Problem, options: Options) -> Launch:
 
     emitter = Emitter(Parameters(problem.kernel.outputs))
     hooks = Hooks(emitter, problem, tile_m, tile_n)
-    hooks.emit((Route.COMPUTED,) * (1 + len(problem.rights)), loaders=threads, band=8)
+    hooks.emit(problem.routes(has_tma=False), loaders=threads, band=8)
     config = f"{c_type(problem.dtype)}, {c_type(problem.sum_dtype)}, {threads}"
     return Launch(
         f"plain {tile_m} x {tile_n} tiles",

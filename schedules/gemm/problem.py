@@ -4,72 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from enum import Enum
 
-from relax_fuse.emit.vectors import footprint
 from relax_fuse.ir import dtypes
-from relax_fuse.ir.axes import is_contiguous, stride
 from relax_fuse.ir.conditions import all_of, any_of, conjuncts, may_be_nonzero
-from relax_fuse.ir.index import ONE, ZERO, Index, Var, ceil_div
-from relax_fuse.ir.node import find, postorder, substitute
-from relax_fuse.ir.value import TRUE, Load, Op, Reduce, Value, before_widening, cast, const
+from relax_fuse.ir.index import Index, Var, ceil_div
+from relax_fuse.ir.node import substitute
+from relax_fuse.ir.value import Op, Reduce, Value, before_widening, cast, const
 from relax_fuse.kinds.gemm import GemmKernel
-from relax_fuse.kinds.kernel import Kernel
-from relax_fuse.target.hardware import VECTOR_BYTES
 from relax_fuse.target.options import Options
 
-#: A line of an operand tile; operands.cuh says how tiles are made of them.
-LINE_BYTES = 128
-
-
-class Route(Enum):
-    """How an operand reaches shared memory. The values are the names in operands.cuh."""
-
-    MAPPED = "kMapped"
-    COPIED = "kCopied"
-    COMPUTED = "kComputed"
-
-
-@dataclass(frozen=True)
-class Strided:
-    """A plain matrix: lines `pitch` elements apart, from a `base` that may vary by batch."""
-
-    load: Load
-    pitch: Index
-    base: Index
-
-
-@dataclass(frozen=True)
-class Operand:
-    value: Value
-    rows: Var
-    k: Var
-    is_k_major: bool
-
-    @property
-    def along(self) -> Var:
-        return self.k if self.is_k_major else self.rows
-
-    @property
-    def across(self) -> Var:
-        return self.rows if self.is_k_major else self.k
-
-    @property
-    def lanes(self) -> int:
-        return VECTOR_BYTES // dtypes.itemsize(self.value.dtype)
-
-    @property
-    def strided(self) -> Strided | None:
-        """The operand as TMA can load it, if it can."""
-        load = self.value
-        if not isinstance(load, Load) or load.mask is not TRUE:
-            return None
-        pitch = stride(load.offset, self.across)
-        if stride(load.offset, self.along) is not ONE or pitch is None or pitch is ZERO:
-            return None
-        base = load.offset - self.along - pitch * self.across
-        is_aligned = pitch.factor % self.lanes == 0 and base.factor % self.lanes == 0
-        return Strided(load, pitch, base) if is_aligned and pitch.lo >= 0 else None
+from .epilogue import staged_dtype
+from .operands import LINE_BYTES, Operand, Route, route_of
 
 
 @dataclass(frozen=True)
@@ -97,7 +42,12 @@ class Problem:
     @property
     def depth(self) -> int:
         """The elements of k in one step of the main loop."""
-        return LINE_BYTES // dtypes.itemsize(self.dtype)
+        return self.left.depth
+
+    def routes(self, *, has_tma: bool) -> tuple[Route, ...]:
+        if not self.uses_tensor_cores:
+            return (Route.COMPUTED,) * len(self.operands)
+        return tuple(route_of(operand, has_tma=has_tma) for operand in self.operands)
 
     @property
     def extents(self) -> tuple[Index, Index, Index, Index]:
@@ -118,15 +68,15 @@ def read_problem(kernel: GemmKernel, options: Options) -> Problem:
     pairs = [_sides(product, m, n) for product in products]
     assert len({left for left, _ in pairs}) == 1, "the products of a pair share their left operand"
     values = [pairs[0][0], *(right for _, right in pairs)]
-    sum_dtype = _sum_dtype(kernel, products)
+    sum_dtype = staged_dtype(kernel.stores, products)
     if options.hardware.has_wgmma and (split := _as_scaled_fp8(values, m, n, products[0].axis)):
         (left, *rights), scales = split
         return Problem(kernel, tuple(products), left, tuple(rights), sum_dtype, True, scales)
-    tensor_dtype = _tensor_core_dtype(values, options)
+    tensor_dtype = tensor_core_dtype(values, options)
     # The plain loop's tiles are sized for types of 4 bytes or more. Low bits wrap alike in any.
     plain_dtype = products[0].dtype if dtypes.itemsize(products[0].dtype) >= 4 else "int32"
     left, *rights = (
-        _operand(cast(value, tensor_dtype or plain_dtype), rows, products[0].axis)
+        Operand.of(cast(value, tensor_dtype or plain_dtype), rows, products[0].axis)
         for value, rows in zip(values, (m, n, n), strict=False)
     )
     rights = [replace(right, is_k_major=rights[0].is_k_major) for right in rights]
@@ -153,7 +103,7 @@ def _as_scaled_fp8(
         if isinstance(value, Op) and value.name == "mul":
             readings = (value.args, value.args[::-1])
         for data, scale in readings:
-            operand = _operand(before_widening(data), rows, k)
+            operand = Operand.of(before_widening(data), rows, k)
             is_fp8 = value.dtype == "float32" and operand.value.dtype == "float8_e4m3fn"
             if is_fp8 and operand.is_k_major and within_step not in substitute(scale, stepped).free:
                 operands.append(operand)
@@ -162,28 +112,10 @@ def _as_scaled_fp8(
     return (operands, tuple(scales)) if len(operands) == len(values) else None
 
 
-def _tensor_core_dtype(values: list[Value], options: Options) -> str | None:
+def tensor_core_dtype(values: list[Value], options: Options) -> str | None:
     """A type of the tensor cores that holds all the operands exactly."""
     if not options.hardware.has_mma or values[0].dtype != "float32":
         return None
     sources = [before_widening(value).dtype for value in values]
     exact = (half for half in dtypes.HALVES if all(dtypes.holds(half, s) for s in sources))
     return next(exact, "float32" if options.tf32 else None)
-
-
-def _operand(value: Value, rows: Var, k: Var) -> Operand:
-    # The ids of a gather may outweigh a small table, but they do not run along k.
-    streamed = [load for load in find(Load, [value]) if k in load.offset.free]
-    main = max(streamed, key=footprint, default=None)
-    is_row_major = main and is_contiguous(main.offset, rows) and not is_contiguous(main.offset, k)
-    return Operand(value, rows, k, is_k_major=not is_row_major)
-
-
-def _sum_dtype(kernel: Kernel, products: list[Reduce]) -> str:
-    users = [node for node in postorder(kernel.roots) if set(node.children) & set(products)]
-    roundings = {u.dtype if isinstance(u, Op) and u.name == "cast" else None for u in users}
-    is_stored = any(store.value in products for store in kernel.stores)
-    for half in dtypes.HALVES:
-        if roundings == {half} and not is_stored and products[0].dtype == "float32":
-            return half
-    return products[0].dtype

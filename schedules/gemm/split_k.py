@@ -27,7 +27,7 @@ from relax_fuse.kinds.pointwise import PointwiseKernel
 from relax_fuse.kinds.row import SHORT_REDUCTION, RowKernel
 from relax_fuse.target.hardware import Hardware
 
-from .problem import LINE_BYTES
+from .operands import LINE_BYTES
 from .tile_sizes import tile_sides
 
 _SHALLOWEST_SPLIT, _SHALLOWEST_PART = 8192, 512

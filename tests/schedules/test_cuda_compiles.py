@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 
 import pytest
-from support import parallel_graphs
+from support import attention, parallel_graphs
 from support.graphs import bind, module
 from support.nvidia import NO_LOCAL_MEMORY, assert_holds_kernels, cuda_source
 from tvm.relax import op
@@ -97,6 +97,7 @@ def one_graph_of_each_kind():
 
     names = ["embed_layer_norm", "rope", "take_bias_gelu", "swiglu_pair_m1", "int4_uint8_m1"]
     names += ["fp8_per_tensor", "masked_fp8_m16", "moe_fine_scatter", "swiglu_backward"]
+    names += ["attn_documents", "attn_paged"]
     collectives = [
         parallel_graphs.gather_gemm(2, 70, "float16"),
         parallel_graphs.reduce_norm(2, 16, "bfloat16"),
@@ -109,6 +110,7 @@ def one_graph_of_each_kind():
         *fp8_graphs("float8_e4m3fn"),
         module(gated_pair, *[((2048, 2048), "float16")] * 3),
         module(op.matmul, x, ((16, 40), "float32")),  # In TF32.
+        attention.CASES["float32"].module,
         module(op.matmul, ids, ((16, 40), "int64")),
         module(lambda x: op.permute_dims(x * x + x), ((100, 72), "bfloat16")),
         module(lambda x: op.sum(x), ((1 << 20,), "float16")),
@@ -131,7 +133,7 @@ def test_every_kind_of_kernel_assembles(arch, compile_cuda):
     source = cuda_source(mods, arch, tf32=True)
     assert_holds_kernels(compile_cuda(source, arch), len(mods))
     used = {header for header in HEADERS if included([header]).splitlines()[-1] in source}
-    on_hopper = {"hopper", "awaited", "ring", "warps", "wgmma"}
+    on_hopper = {"hopper", "awaited", "ring", "warps", "wgmma", "hopper_sink"}
     assert {Path(header).stem for header in {*HEADERS} - used} == {
         "sm_90a": {"ampere"},
         "sm_120": on_hopper,

@@ -134,7 +134,7 @@ def moved_roundings(
             return [source]
         if source.op not in _SCALINGS and source.kind is not Kind.MOVE:
             return []
-        carried = (y for y in leaves(source.operands) if y.value.size == x.value.size)
+        carried = (y for y in leaves(source.operands) if y.value.size >= x.value.size)
         path = next(filter(None, (back(y, ends, depth - 1) for y in carried)), [])
         return [*path, source] if path else []
 

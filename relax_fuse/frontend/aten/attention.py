@@ -85,9 +85,9 @@ def _attend(
     if mask is not None and (pattern := _mask_pattern(op.constants.value(mask), shape_of(scores))):
         mask, reaches = None, [*reaches, 0] if pattern == "causal" else reaches
     for reach in reaches:
-        rows = R.expand_dims(counting(queries, "int32"), 1)
-        rows = rows if are_equal(reach, 0) else R.add(rows, op.cast(reach, "int32"))
-        scores = _masked(op, scores, op.emit(R.less_equal(counting(keys, "int32"), rows)))
+        rows = R.expand_dims(counting(queries), 1)
+        rows = rows if are_equal(reach, 0) else R.add(rows, op.cast(reach, "int64"))
+        scores = _masked(op, scores, op.emit(R.less_equal(counting(keys), rows)))
     if mask is not None:
         scores = _masked(op, scores, op.value_of(mask))
 

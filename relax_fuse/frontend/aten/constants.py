@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 import tvm
@@ -13,6 +14,13 @@ _LARGEST_FOLDED = 1 << 20
 _LARGEST_EVALUATED = 1 << 27
 #: These cost nothing within a kernel, and a constant in their place would have to be loaded.
 _FREE = ("expand", "full", "full_like", "empty", "empty_permuted", "empty_strided")
+#: Between positions along two axes, these stay expressions: a kernel can then tell, from a mask's
+#: own formula, which tiles it hides.
+_POSITIONAL = {"eq", "ne", "lt", "le", "gt", "ge", "add", "sub", "mul", "neg", "abs", "where"}
+_POSITIONAL |= {
+    f"{kind}_{name}" for kind in ("logical", "bitwise") for name in ("and", "or", "not")
+}
+_POSITIONAL |= {"_to_copy", "view", "unsqueeze", "permute", "slice", "alias", "clone", "expand"}
 _ALIGNMENT = 64
 
 
@@ -20,16 +28,21 @@ class Constants:
     def __init__(self, graph: torch.fx.Graph, known: Mapping[torch.fx.Node, torch.Tensor]) -> None:
         self._values = dict(known)
         self._constant = set(known)
+        self._crossed: set[torch.fx.Node] = set()
         for node in graph.nodes:
             if _can_evaluate(node) and self._constant.issuperset(node.all_input_nodes):
                 self._constant.add(node)
+                is_crossed = _crosses(node) or not self._crossed.isdisjoint(node.all_input_nodes)
+                if is_crossed and _name(node) in _POSITIONAL:
+                    self._crossed.add(node)
 
     def is_folded(self, node: torch.fx.Node) -> bool:
         return (
             node in self._constant
             and node.op == "call_function"
             and node.meta["val"].numel() <= _LARGEST_FOLDED
-            and node.target.__name__.split(".")[0] not in _FREE
+            and _name(node) not in _FREE
+            and node not in self._crossed
         )
 
     def value(self, node: torch.fx.Node) -> torch.Tensor | None:
@@ -48,6 +61,19 @@ def to_tvm(tensor: torch.Tensor) -> tvm.runtime.Tensor:
     with unset_fake_temporarily():
         tensor = tensor.detach().to_dense().contiguous()
         return tvm.runtime.from_dlpack(tensor.clone() if tensor.data_ptr() % _ALIGNMENT else tensor)
+
+
+def _name(node: Any) -> str:
+    return str(node.target.__name__.split(".")[0])
+
+
+def _crosses(node: torch.fx.Node) -> bool:
+    """Whether it broadcasts integers or booleans against each other, as a row against a column."""
+    operands = [x.meta["val"] for x in node.all_input_nodes]
+    size = node.meta["val"].numel()
+    return len(operands) > 1 and all(
+        x.numel() < size and not x.is_floating_point() for x in operands
+    )
 
 
 def _can_evaluate(node: torch.fx.Node) -> bool:

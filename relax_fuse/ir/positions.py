@@ -1,0 +1,91 @@
+"""Integer work on positions, such as a mask made from ranges, read as index arithmetic."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from . import dtypes
+from .index import ZERO, Index, Var, as_index, at_most, extremum, within
+from .node import Node, Rewriter, postorder
+from .value import Const, IndexValue, Lookup, Op, Value, cast, index_value, less, lookup, op
+
+#: A larger constant counts as data, so that no sum of indices overflows.
+_LARGEST_CONSTANT = 2**31
+
+
+def _times(a: Index, b: Index) -> Index | None:
+    return None if a.constant is None and b.constant is None else a * b
+
+
+def _by_constant(divide: Callable[[Index, Index], Index]) -> Callable[[Index, Index], Index | None]:
+    return lambda a, b: divide(a, b) if (b.constant or 0) > 0 else None
+
+
+def _truncating(divide: Callable[[Index, Index], Index]) -> Callable[[Index, Index], Index | None]:
+    return lambda a, b: _by_constant(divide)(a, b) if a.lo >= 0 else None
+
+
+_ARITHMETIC: dict[str, Callable[..., Index | None]] = {
+    "cast": lambda a: a,
+    "add": Index.__add__,
+    "sub": Index.__sub__,
+    "mul": _times,
+    "floor_div": _by_constant(Index.__floordiv__),
+    "floor_mod": _by_constant(Index.__mod__),
+    "div": _truncating(Index.__floordiv__),
+    "mod": _truncating(Index.__mod__),
+    "min": lambda a, b: extremum("min", a, b),
+    "max": lambda a, b: extremum("max", a, b),
+    "abs": lambda a: extremum("max", a, a * -1),
+}
+
+
+def index_of(value: Value) -> Index | None:
+    """`value`, if it is made of indices by arithmetic that cannot wrap."""
+    known: dict[Node, Index] = {}
+    for node in postorder([value], lambda n: not isinstance(n, IndexValue | Const | Op)):
+        assert isinstance(node, Value)
+        if node.dtype not in dtypes.INTEGERS:
+            continue
+        index = None
+        if isinstance(node, IndexValue):
+            index = node.index
+        elif isinstance(node, Const) and abs(node.number) <= _LARGEST_CONSTANT:
+            index = as_index(int(node.number))
+        elif isinstance(node, Op) and node.name in _ARITHMETIC and known.keys() >= {*node.args}:
+            index = _ARITHMETIC[node.name](*(known[arg] for arg in node.args))
+        if index is not None and _fits(index, node.dtype):
+            known[node] = index
+    return known.get(value)
+
+
+def _fits(index: Index, dtype: str) -> bool:
+    low, high = dtypes.finite_range(dtype)
+    # Every axis of a tiled kernel is shorter than 2^31.
+    is_place = dtype == "int32" and isinstance(index, Var)
+    return dtype == "int64" or is_place or low <= index.lo <= index.hi <= high
+
+
+def with_positions(value: Value) -> Value:
+    """`value`, with whatever it computes from positions alone as indices and their comparisons."""
+    return Rewriter(visit=_as_position)(value)
+
+
+def _as_position(node: Node) -> Node:
+    if isinstance(node, Lookup) and (index := index_of(node.value)) is not None:
+        if within(index, node.extent):
+            return index
+        is_valid = at_most(ZERO, index + node.extent) and at_most(index + 1, node.extent)
+        return lookup(node.value, node.extent) if is_valid else node
+    if not isinstance(node, Op):
+        return node
+    if (index := index_of(node)) is not None:
+        return cast(index_value(index), node.dtype)
+    sides = [index_of(arg) for arg in node.args] if node.dtype == "bool" else []
+    if len(sides) != 2 or sides[0] is None or sides[1] is None:
+        return node
+    left, right = sides[0], sides[1]
+    if node.name in ("lt", "le"):
+        return less(left, right + int(node.name == "le"))
+    is_equal = op("logical_and", less(left, right + 1), less(right, left + 1))
+    return is_equal if node.name == "eq" else op("logical_not", is_equal)

@@ -1,0 +1,73 @@
+"""The epilogue hook of hooks.cuh: pointwise code on the sums of a tile."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from relax_fuse.emit.emitter import Emitter, Given
+from relax_fuse.emit.tiling import Lanes, position
+from relax_fuse.ir import dtypes
+from relax_fuse.ir.index import ONE, ZERO, Index, Var
+from relax_fuse.ir.node import Rewriter, postorder
+from relax_fuse.ir.value import TRUE, Op, Value, cast, less, op
+from relax_fuse.kinds.kernel import Store
+
+_ROWS, _ROW_STEP, _LANES = 4, 4, 8
+
+
+def staged_dtype(stores: Sequence[Store], sums: Sequence[Value]) -> str:
+    """The type in which the epilogue gets `sums`: a half, if the first thing it does is round."""
+    nodes = postorder(node for store in stores for node in (store.offset, store.value))
+    users = [node for node in nodes if set(node.children) & set(sums)]
+    roundings = {u.dtype if isinstance(u, Op) and u.name == "cast" else None for u in users}
+    is_stored = any(store.value in sums for store in stores)
+    for half in dtypes.HALVES:
+        if roundings == {half} and not is_stored and sums[0].dtype == "float32":
+            return half
+    return sums[0].dtype
+
+
+def emit_epilogue(
+    emitter: Emitter,
+    stores: Sequence[Store],
+    sums: Mapping[Value, str],
+    padded: Mapping[Var, Index],
+    batch: Mapping[Var, Index],
+    *,
+    is_stored: Value = TRUE,
+    of_rows: Mapping[Value, str] | None = None,
+) -> None:
+    """The body of `epilogue(batch, m, n)`.
+
+    `sums` has the type in which each arrives, and `padded` the extents of m and n in whole tiles.
+    `of_rows` names arrays that hold a value for each of the thread's rows.
+    """
+    (m, rows), (n, columns) = padded.items()
+    first_row = emitter.argument("m", rows - _ROW_STEP * (_ROWS - 1))
+    vector = emitter.argument("n", columns // _LANES)
+    u = emitter.unroll("u", _ROWS)
+    lanes = Lanes.unroll(emitter, _LANES, n.extent)
+    row = position(first_row + u * _ROW_STEP, ZERO, 1, m.extent)
+    column = lanes.of(vector, n.extent)
+    arriving = [Given(dtype, u.free | lanes.index.free) for dtype in sums.values()]
+    place = Rewriter({m: row.index, n: column.index, **batch})
+    for value, given in zip(sums, arriving, strict=True):
+        place.done[value] = cast(given, value.dtype)
+    for value, name in (of_rows or {}).items():
+        place.done[value] = given = Given(value.dtype, u.free)
+        emitter.provide(given, name, (), u)
+    of_row = op("logical_and", row.live, place(is_stored))
+    whole = op("logical_and", of_row, column.live)
+    once = op("logical_and", of_row, less(vector, ONE))
+    placed = [
+        (s, place(s.offset), place(s.value), once if of_rows and n not in s.offset.free else whole)
+        for s in stores
+    ]
+    roots = [placed[0][3], *(node for store in placed for node in store[1:])]
+    emitter.fetch(roots, without=arriving)
+    with emitter.block("return [=](const auto& sums) {", "};"):
+        for number, given in enumerate(arriving):
+            emitter.provide(given, f"sums[{number}]", u.free, lanes.index)
+        emitter.compute(*roots)
+        for store, offset, value, live in placed:
+            emitter.store(store.tensor, offset, value, live, adds=store.onto is not None)

@@ -1,0 +1,122 @@
+"""Which chains of products become one pass over keys, and why the others do not."""
+
+import numpy as np
+import pytest
+from support.attention import (
+    CASES,
+    attention,
+    causal,
+    documents,
+    mix,
+    normal,
+    number,
+    op,
+    qkv,
+    scores_of,
+)
+from support.graphs import bind, module
+
+import relax_fuse
+from relax_fuse import transform
+
+H100 = "nvidia/nvidia-h100"
+
+
+def kinds(build, *specs, target=H100):
+    return [kernel.kind for kernel in relax_fuse.explain(module(build, *specs), target).kernels]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_each_spelling_is_one_kernel_and_says_what_it_skips(name):
+    case = CASES[name]
+    report = relax_fuse.explain(case.module, H100)
+    assert tuple(kernel.kind for kernel in report.kernels) == case.kernels
+    assert any(case.says in schedule for schedule in report.kernels[-1].schedules)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_no_buffer_grows_with_the_square_of_the_length(dtype):
+    length = 1 << 17
+    specs = [((1, 2, length, 64), dtype)] * 3
+    mod = module(attention(documents), *specs, ((length,), "int32"))
+    sizes = [buffer.size.constant for buffer in transform.plan_module(mod)["main"].buffers]
+    assert sorted(sizes) == [length // 64, length // 64, 2 * length * 64]
+
+
+def test_layers_share_the_summary_of_their_mask():
+    def layers(q, k, v, ids):
+        for _ in range(3):
+            q = bind(attention(documents)(q, k, v, ids))
+        return q
+
+    assert kinds(layers, *qkv(400, 400), ((400,), "int64")) == ["row", *["attention"] * 3]
+
+
+def test_work_on_the_result_runs_in_the_epilogue_and_a_norm_after_it_does_not():
+    def gated(q, k, v):
+        return attention()(q, k, v) * op.sigmoid(q)
+
+    def normed(q, k, v):
+        return op.nn.softmax(attention()(q, k, v))
+
+    assert kinds(gated, *qkv()) == ["attention"]
+    assert kinds(normed, *qkv()) == ["attention", "row"]
+
+
+def returning_weights(q, k, v):
+    weights = bind(op.nn.softmax(scores_of(q, k)))
+    return mix(weights, v), weights
+
+
+def over_queries(q, k, v):
+    return mix(op.nn.softmax(scores_of(q, k), axis=2), v)
+
+
+def squared_weights(q, k, v):
+    weights = bind(op.nn.softmax(scores_of(q, k)))
+    return mix(op.square(weights), v)
+
+
+def unbounded_weights(q, k, v):
+    terms = bind(op.abs(scores_of(q, k)))
+    return mix(terms / (op.sum(terms, -1, keepdims=True) + number(1, terms)), v)
+
+
+@pytest.mark.parametrize(
+    ("build", "inputs", "reason"),
+    [
+        (returning_weights, qkv(), "they are a result too"),
+        (over_queries, qkv(), "along another axis"),
+        (over_queries, qkv(300), "needs a whole row of scores"),
+        (squared_weights, qkv(), "needs a whole row of scores"),
+        (unbounded_weights, qkv(), "could overflow float16"),
+        (attention(), qkv(width=264), "a fixed width from 2 to 256"),
+    ],
+)
+def test_stored_scores_come_with_their_reason(build, inputs, reason):
+    report = relax_fuse.explain(module(build, *inputs), H100)
+    assert "attention" not in [kernel.kind for kernel in report.kernels]
+    assert reason in " ".join(str(report).split())
+
+
+def test_a_small_perceptron_stays_two_gemms():
+    def perceptron(x, up, down):
+        return op.matmul(op.nn.relu(op.matmul(x, up)), down)
+
+    assert kinds(perceptron, normal(500, 64), normal(64, 256), normal(256, 64)) == ["gemm"] * 2
+
+
+def test_a_gpu_with_no_tensor_cores_stores_its_scores():
+    made = kinds(attention(causal), *qkv(), target={"kind": "cuda", "arch": "sm_75"})
+    assert made == ["gemm", "row", "gemm"]
+
+
+def test_a_mask_of_positions_in_any_integer_type_is_seen_through():
+    def narrow_places(scores):
+        i, j = (op.arange(0, n, 1, "int32") for n in list(scores.ty.shape)[2:])
+        is_hidden = op.greater(j, op.expand_dims(i, 1))
+        return op.where(is_hidden, number(-np.inf, scores), scores)
+
+    specs = [((1, 2, "n", 64), "float16")] * 3
+    (kernel,) = relax_fuse.explain(module(attention(narrow_places), *specs), H100).kernels
+    assert all("skipped" in schedule for schedule in kernel.schedules if "wgmma" in schedule)
