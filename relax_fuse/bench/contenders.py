@@ -82,7 +82,8 @@ def named(
             if workload.library_gemm is not None:
                 found[name] = in_torch(workload.library_gemm, computes_workload=False)
         else:
-            found[name] = in_torch(compiled(workload.torch_function, name))
+            better = workload.for_compiler and workload.for_compiler(card.device)
+            found[name] = in_torch(compiled(better or workload.torch_function, name))
     return found
 
 

@@ -16,6 +16,9 @@ REPEATED = [
     "moe_mixtral",
     "moe_mixtral_scatter",
     "moe_mixtral_16",
+    "attn_d128",
+    "attn_d256_causal",
+    "attn_decode_b1",
 ]
 REPEATED += [name for name in workloads.SUITES["moe"] if name.endswith(("m16", "m64", "m128"))]
 DISTINCT = [name for name in workloads.CASES if name not in REPEATED]

@@ -8,7 +8,7 @@ from typing import Any
 
 from relax_fuse.errors import UsageError
 
-from . import gemm, memory, moe
+from . import attention, gemm, memory, moe
 from .workload import Workload
 
 __all__ = ["CASES", "SUITES", "Workload", "get", "select"]
@@ -141,7 +141,37 @@ _MOE = {
     },
 }
 
-CASES = {**_MEMORY, **_GEMM, **_MOE}
+
+def _attention(*sizes: int, causal: bool = False) -> Case:
+    full = dict(zip(("batch", "heads", "kv_heads", "queries", "keys", "width"), sizes, strict=True))
+    tiny = {"batch": 1, "heads": 2 * full["heads"] // full["kv_heads"], "kv_heads": 2, "keys": 150}
+    tiny["queries"] = min(full["queries"], tiny["keys"])
+    return Case(attention.standard, {**full, "causal": causal}, {**full, **tiny, "causal": causal})
+
+
+_ATTENTION = {
+    "attn_d64": _attention(32, 12, 12, 512, 512, 64),
+    "attn_d128": _attention(2, 16, 16, 4096, 4096, 128),
+    "attn_d128_causal_gqa": _attention(1, 32, 8, 4096, 4096, 128, causal=True),
+    "attn_d256_causal": _attention(2, 8, 8, 4096, 4096, 256, causal=True),
+    "attn_decode_b32": _attention(32, 32, 8, 1, 4096, 128),
+    "attn_decode_b1": _attention(1, 32, 8, 1, 32768, 128),
+    **{
+        f"attn_{name}": Case(
+            attention.variant,
+            {"name": name, "batch": 2, "heads": 16, "length": 8192, "width": 128},
+            {"name": name, "batch": 1, "heads": 2, "length": 150, "width": 32},
+        )
+        for name in ("causal", "window", "documents", "softcap", "alibi", "relative_table")
+    },
+    "attn_paged": Case(
+        attention.paged,
+        {"batch": 32, "heads": 32, "kv_heads": 8, "page": 16, "pages": 256, "width": 128},
+        {"batch": 2, "heads": 4, "kv_heads": 2, "page": 16, "pages": 9, "width": 32},
+    ),
+}
+
+CASES = {**_MEMORY, **_GEMM, **_MOE, **_ATTENTION}
 SUITES = {
     "memory": list(_MEMORY),
     "gemm": list(_GEMM),
@@ -150,6 +180,7 @@ SUITES = {
     "skinny": list(_SKINNY),
     "fp8": list(_FP8),
     "moe": list(_MOE),
+    "attention": list(_ATTENTION),
 }
 
 

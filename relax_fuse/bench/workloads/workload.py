@@ -73,8 +73,8 @@ class Workload:
     """A Relax module and the same function in PyTorch.
 
     `torch_function` computes in the dtype of its arguments, so on float32 copies of them it is
-    the reference, unless `torch_reference` names another. `library_gemm` is the bare cuBLAS
-    product of the same shape: a yardstick that may leave out the work around it.
+    the reference, unless `torch_reference` names another. `library_gemm` is the library's bare
+    kernel for the same shape: a yardstick that may leave out the work around it.
     """
 
     module: tvm.IRModule
@@ -83,6 +83,8 @@ class Workload:
     torch_reference: Callable[..., Any] | None = None
     library_gemm: Callable[..., Any] | None = None
     flops: int = 0
+    #: Given the device, a spelling that suits `torch.compile` better than `torch_function` does.
+    for_compiler: Callable[[str], Callable[..., Any]] | None = None
 
     @property
     def needed_bytes(self) -> int:

@@ -14,7 +14,7 @@ from tvm import relax
 from ..graph import Graph, Node
 from ..inputs import make_inputs
 from ..reference.bounds import is_float, limits
-from . import contractions, elementwise, indexing, views
+from . import attention, contractions, elementwise, indexing, views
 from .draft import MOVES, Draft, Move, Unsuitable
 from .in_place import write_in_place
 
@@ -63,6 +63,8 @@ def _begin(d: Draft) -> None:
         d.param((d.pick(1, d.extent()), d.pick(1, d.extent())), d.pick("float32", "float16"))
         _step(d, {contractions.matmul: 3, contractions.reduction: 1})
         _step(d, dict.fromkeys((elementwise.binary, views.pad, indexing.take), 1))
+    elif how < 0.27:
+        attention.begin(d)
     else:
         d.param(d.shape(), d.dtype())
 
