@@ -24,7 +24,7 @@ _PLAIN |= {"floor", "ceil", "trunc", "nearbyint", "shift_left", "shift_right"}
 _PLAIN |= {"bit_and", "bit_or", "bit_xor", "bit_not"}
 _MOVES = {"cast", "select", "reinterpret", "after_lookup"}
 _MOVES |= {"logical_and", "logical_or", "logical_not"}
-_DIVISIONS = {"div", "div_approx", "mod", "floor_div", "floor_mod"}
+_DIVISIONS = {"div", "div_approx", "div_by_count", "mod", "floor_div", "floor_mod"}
 _FUNCTION_INSTRUCTIONS = 10
 _CACHED_ELEMENTS = 1024
 

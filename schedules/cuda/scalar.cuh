@@ -296,6 +296,13 @@ RF_INLINE f32 div_approx(f32 a, f32 b) {
   asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
 }
+// Exact wherever the quotient is a float, so the mean of equal numbers is that number. div.rn would
+// call a slow path, whose registers cost a row kernel a third of its warps.
+RF_INLINE f32 div_by_count(f32 sum, f32 count) {
+  const f32 share = reciprocal_normal(count), nearly = mul(sum, share);
+  const f32 rest = fma(-nearly, count, sum);
+  return eq(rest, rest) ? fma(rest, share, nearly) : nearly;
+}
 RF_INLINE f32 exp_approx(f32 x) {
   x = mul(x, kLog2e);
   asm("ex2.approx.f32 %0, %0;" : "+f"(x));

@@ -139,7 +139,8 @@ def _mean(
 
     rest, count = _without(axes, shape), as_number(product(summed), dtype)
     sums = call.temporary(rest, dtype, lambda at: reduce_over("add", summed, lambda k: term(at, k)))
-    return call.temporary(rest, dtype, lambda at: then(op("div", load(sums, at), count)))
+    divide = "div" if dtype == call.result.dtype else "div_by_count"
+    return call.temporary(rest, dtype, lambda at: then(op(divide, load(sums, at), count)))
 
 
 NORMS = {
