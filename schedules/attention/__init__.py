@@ -78,7 +78,7 @@ def _in_parts(
     hardware = options.hardware
     is_hopper = hardware.has_wgmma and problem.dtype != "float32"
     main_loop = hopper.schedule_hopper if is_hopper else ampere.schedule_ampere
-    tile = (hopper if is_hopper else ampere).tile_for(problem, rows)
+    tile = hopper.tile_for(problem, rows, hardware) if is_hopper else ampere.tile_for(problem, rows)
     parts = part_count(problem, tile, hardware) if may_split else ONE
     is_split = less(ONE, parts)
     launches = []

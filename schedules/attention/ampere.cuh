@@ -134,6 +134,7 @@ RF_INLINE void ampere(Items items, Reach reach, Q q, K k, ValuesOf values_of, Sc
     const bool is_in_doubt = Shape::kMayRedo && skips && running.is_in_doubt(scoring.trusted);
     if (!__syncthreads_or(is_in_doubt) || !Shape::kMayRedo) break;
   }
+  running.rescale();
   running.store(scoring, item, row, shared + warp * kStaging);
 }
 

@@ -17,16 +17,16 @@ struct Item {
   int batch, m, part;
 };
 
-// The last rows come first, since under most masks they have the most keys. Band batches go
-// together, as many as have their keys and values in L2 at once.
+// The last rows come first, since under most masks they have the most keys. Band tiles of one batch
+// go together, and share their keys and values in L2.
 template <int Band> struct Items {
   int batches, tiles, parts;
 
   RF_INLINE int count() const { return batches * tiles * parts; }
   RF_INLINE Item operator[](u32 index) const {
     const u32 whole = index / u32(parts);
-    const gemm::Tile at = gemm::DenseTiles<1, 1, Band>{1, batches, tiles}[whole];
-    return {at.m, tiles - 1 - at.n, int(index - whole * parts)};
+    const gemm::Tile at = gemm::DenseTiles<1, 1, Band>{1, tiles, batches}[whole];
+    return {at.n, tiles - 1 - at.m, int(index - whole * parts)};
   }
 };
 

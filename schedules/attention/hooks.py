@@ -11,8 +11,6 @@ from relax_fuse.emit.emitter import Emitter, Given
 from relax_fuse.emit.launch import TensorMap
 from relax_fuse.emit.spelling import c_type, literal
 from relax_fuse.emit.tiling import position
-from relax_fuse.ir import dtypes
-from relax_fuse.ir.axes import estimate, power_of_two_at_most
 from relax_fuse.ir.index import ONE, ZERO, Index, Var, as_index, clamped
 from relax_fuse.ir.masks import FAINT
 from relax_fuse.ir.node import Rewriter, find, postorder
@@ -24,8 +22,9 @@ from .problem import Problem
 from .quick import quickened
 from .reach import Reach
 
-#: The keys and values of the batches that run together should take no more of L2 than this.
-_CACHED_BYTES = 24 << 20
+#: How many tiles of a batch run together. Where masks make them unequal, few, so that all the long
+#: ones come early; else as many as keep the GPU busy.
+_UNEQUAL_BAND, _EQUAL_BAND = 4, 256
 #: A score's own loads start ahead of its products if they fit in this many registers.
 _EARLY_REGISTERS = 36
 #: A row whose peak is this share of a finite mask, or more, is done again with nothing skipped.
@@ -76,7 +75,8 @@ class Hooks:
         counts = problem.batch.extent, reach.tiles, problem.parts
         emitter.compute(*counts)
         sizes = ", ".join(f"int({emitter.text(count)})" for count in counts)
-        emitter.line(f"const attention::Items<{self._band()}> items{{{sizes}}};")
+        band = _UNEQUAL_BAND if reach.skips else _EQUAL_BAND
+        emitter.line(f"const attention::Items<{band}> items{{{sizes}}};")
         reach.emit(emitter, self._batch, clears_unused=self.routes[2] is Route.MAPPED)
         self._operands(loaders)
         scale = self._scores()
@@ -85,13 +85,6 @@ class Hooks:
         numbers = (literal(const(x, "float32")) for x in (scale, -FAINT * _TRUSTED_SHARE))
         hooks = ", ".join(["open", "finish", "epilogue", *numbers])
         emitter.line(f"const auto scoring = attention::scoring({hooks});")
-
-    def _band(self) -> int:
-        problem = self._problem
-        if not self._reach.skips:
-            return 1
-        features = (problem.depth + problem.width) * dtypes.itemsize(problem.dtype)
-        return power_of_two_at_most(_CACHED_BYTES / max(estimate(problem.key.extent) * features, 1))
 
     def _batch(self) -> dict[Var, Index]:
         batch = self._problem.batch

@@ -17,15 +17,14 @@ namespace rf::attention {
 using gemm::kMapped;
 using ptx::kWarpgroup;
 
-template <class Shape, int QueryStages, int Stages, class Q, class K, class V> struct Hopper {
+template <class Shape, int QueryStages, int Stages, int LoaderRegisters, class Q, class K, class V>
+struct Hopper {
   using T = typename Shape::T;
   static constexpr int kGroups = Shape::kRows / 64, kWarps = 4 * kGroups;
   static constexpr bool kIsAllMapped = (Q::kRoutes | K::kRoutes | V::kRoutes) == kMapped;
   static constexpr int kLoaders = kIsAllMapped ? 32 : kWarpgroup;
   // Registers come from one pool; the loaders give up what they can.
-  static constexpr int kLoaderRegisters =
-      kGroups == 3 ? 32 : !kIsAllMapped ? 72 : Shape::kWidth > 128 ? 40 : 56;
-  static constexpr int kMultiplierRegisters = kGroups == 3 ? 160 : (504 - kLoaderRegisters) / 2;
+  static constexpr int kMultiplierRegisters = (512 - LoaderRegisters) / kGroups / 8 * 8;
   // Named barriers: one for each warpgroup's turn, and one between the two passes.
   static constexpr int kFirstTurn = 1, kBetweenPasses = kFirstTurn + kGroups;
 
@@ -83,24 +82,35 @@ template <class Shape, int QueryStages, int Stages, class Q, class K, class V> s
 
   // The loading side.
 
-  // Fills the next stage of `ring` with Blocks steps of an operand. `announce` runs in one thread,
-  // and whoever sees the stage full sees what it wrote.
-  template <class Operand, int Blocks, class Ring, class At, class Fetch, class Announce>
-  RF_INLINE static void fill(Ring ring, At& at, const Fetch& fetch, int first, Announce announce) {
-    constexpr int kBlockBytes = Operand::kRows * kLineBytes;
+  // Blocks steps of an operand as one. Copies look up all of their addresses at once, since a load
+  // that follows a copy waits for it. Computed blocks take too many registers for that.
+  template <class Operand, int Blocks, class Fetch>
+  RF_INLINE static auto fetched(const Fetch& fetch, int first) {
+    if constexpr (Blocks == 1) {
+      return fetch(first);
+    } else {
+      const auto head = fetch(first);
+      const auto tail = [=] { return fetched<Operand, Blocks - 1>(fetch, first + 1); };
+      if constexpr (Operand::kRoutes == gemm::kComputed)
+        return [=](auto sink) { head(sink), tail()(sink.after(Operand::kRows)); };
+      else return [head, rest = tail()](auto sink) { head(sink), rest(sink.after(Operand::kRows)); };
+    }
+  }
+
+  // Fills the next stage of `ring`. `announce` runs in one thread, and whoever sees the stage full
+  // sees what it wrote.
+  template <class Operand, class Ring, class At, class Deliver, class Announce>
+  RF_INLINE static void fill(Ring ring, At& at, const Deliver& deliver, Announce announce) {
     const ptx::Barrier full = ring.full(at.stage);
-    if (Operand::kRoutes != kMapped || threadIdx.x == 0)
-      RF_EACH(block, Blocks) {
-        const auto deliver = fetch(first + block);
-        if (block == 0) ring.wait_until_empty(at);
-        if (block == 0 && threadIdx.x == 0) {
-          announce();
-          if constexpr (Operand::kRoutes == kMapped) full.arrive_expecting(Blocks * kBlockBytes);
-          else full.arrive();
-        }
-        u8* tile = ring.pointer(at.stage) + block * kBlockBytes;
-        deliver(gemm::HopperSink<T, 1>{{tile, int(threadIdx.x)}, full, 0});
+    if (Operand::kRoutes != kMapped || threadIdx.x == 0) {
+      ring.wait_until_empty(at);
+      if (threadIdx.x == 0) {
+        announce();
+        if constexpr (Operand::kRoutes == kMapped) full.arrive_expecting(Ring::kStageBytes);
+        else full.arrive();
       }
+      deliver(gemm::HopperSink<T, 1>{{ring.pointer(at.stage), int(threadIdx.x)}, full, 0});
+    }
     if constexpr (Operand::kRoutes == gemm::kCopied) full.arrive_after_copies();
     if constexpr (Operand::kRoutes == gemm::kComputed) ptx::fence_async_shared(), full.arrive();
     at.next();
@@ -108,8 +118,8 @@ template <class Shape, int QueryStages, int Stages, class Q, class K, class V> s
 
   // TMA cannot leave a key out. So a tile with unused keys lands unannounced, and the first warp
   // zeroes their values. Returns false, having done nothing, if all are used.
-  template <class Fetch, class IsUsed>
-  RF_INLINE bool fill_and_clear(Cursor<Stages>& at, u32& parity, const Fetch& fetch, int step,
+  template <class Deliver, class IsUsed>
+  RF_INLINE bool fill_and_clear(Cursor<Stages>& at, u32& parity, const Deliver& deliver, int step,
                                 IsUsed is_used) const {
     constexpr int kPerLane = Shape::kKeys / 32, kBlockBytes = Shape::kColumns * kLineBytes;
     const int lane = threadIdx.x;
@@ -120,16 +130,15 @@ template <class Shape, int QueryStages, int Stages, class Q, class K, class V> s
     u8* stage = values().pointer(at.stage);
     values().wait_until_empty(at);
     if (lane == 0) to_clear().arrive_expecting(Shape::kValueBytes);
-    RF_EACH(block, Shape::kKeyBlocks)
-      fetch(step * Shape::kKeyBlocks + block)(
-          gemm::HopperSink<T, 1>{{stage + block * kBlockBytes, lane}, to_clear(), 0});
+    deliver(gemm::HopperSink<T, 1>{{stage, lane}, to_clear(), 0});
     to_clear().wait(parity);
     parity ^= 1;
     _Pragma("unroll 1")
     for (; unused; unused &= unused - 1) {
       const int key = (__ffs(unused) - 1) * 32 + lane;
       u8* line = stage + key / 64 * kBlockBytes + key % 64 * kLineBytes;
-      RF_EACH(i, Shape::kColumns / 8) {
+      _Pragma("unroll 1")
+      for (int i = 0; i < Shape::kColumns / 8; ++i) {
         u8* chunk = line + i / 8 * 64 * kLineBytes + (i + lane) % 8 * 16;
         *reinterpret_cast<Packed<u32, 4>*>(chunk) = {};
       }
@@ -150,30 +159,31 @@ template <class Shape, int QueryStages, int Stages, class Q, class K, class V> s
     u32 clearing = 0;
     each_item(items, [&](Item item, u32, bool skips) {
       Walk<Reach> walk(reach, item, items.parts, skips);
-      const auto load_keys = [&](Step step) {
-        const auto note = [&] {
-          board().notes[key_at.stage] = step.index << 2 | step.is_partial << 1 | step.is_last;
-        };
-        fill<K, Shape::kDepthBlocks>(keys(), key_at, k.open(item.batch, step.index, thread), 0,
-                                     note);
+      const auto keys_at = [&](Step step) {
+        return fetched<K, Shape::kDepthBlocks>(k.open(item.batch, step.index, thread), 0);
       };
       Step step = walk.next();
-      load_keys(step);
-      fill<Q, Shape::kDepthBlocks>(queries(), query_at, q.open(item.batch, item.m, thread), 0,
-                                   [] {});
+      const auto note = [&] {
+        board().notes[key_at.stage] = step.index << 2 | step.is_partial << 1 | step.is_last;
+      };
+      fill<K>(keys(), key_at, keys_at(step), note);
+      const auto query = fetched<Q, Shape::kDepthBlocks>(q.open(item.batch, item.m, thread), 0);
+      fill<Q>(queries(), query_at, query, [] {});
       const auto fetch = values_of(item.m).open(item.batch, 0, thread);
       _Pragma("unroll 1")
       for (bool is_done = false; !is_done;) {
         const Step behind = step;
-        if (!(is_done = step.is_last)) load_keys(step = walk.next());
+        is_done = behind.is_last, step = walk.next();
+        const auto key = keys_at(step);
+        const auto value = fetched<V, Shape::kKeyBlocks>(fetch, behind.index * Shape::kKeyBlocks);
+        if (!is_done) fill<K>(keys(), key_at, key, note);
         if constexpr (V::kRoutes == kMapped && !is_same<decltype(reach.is_used), Absent>) {
           const auto is_used = [&](int key) { return reach.is_used(item.batch, item.m, key); };
           if (behind.is_partial && thread < 32 &&
-              fill_and_clear(value_at, clearing, fetch, behind.index, is_used))
+              fill_and_clear(value_at, clearing, value, behind.index, is_used))
             continue;
         }
-        fill<V, Shape::kKeyBlocks>(values(), value_at, fetch, behind.index * Shape::kKeyBlocks,
-                                   [] {});
+        fill<V>(values(), value_at, value, [] {});
       }
     });
   }
@@ -273,6 +283,7 @@ template <class Shape, int QueryStages, int Stages, class Q, class K, class V> s
       if (Shape::kMayRedo && skips && running.is_in_doubt(scoring.trusted))
         atomicOr(&board().doubts, bit);
       finish_mixing();
+      running.rescale();
       running.store(scoring, item, row, shared + kStagingAt + (group * 4 + warp) * kStagingBytes);
     });
     if (group == 0) await_turn(group);
@@ -281,11 +292,12 @@ template <class Shape, int QueryStages, int Stages, class Q, class K, class V> s
 
 // `values_of(m)` is the operand for the tile m of queries, with zeros for its unused keys unless
 // it is mapped.
-template <class Shape, int QueryStages, int Stages, int SharedBytes, class Await, class Items,
-          class Reach, class Q, class K, class ValuesOf, class Scoring, class Score, class Mix>
+template <class Shape, int QueryStages, int Stages, int LoaderRegisters, int SharedBytes,
+          class Await, class Items, class Reach, class Q, class K, class ValuesOf, class Scoring,
+          class Score, class Mix>
 RF_INLINE void hopper(Await await_previous, Items items, Reach reach, Q q, K k, ValuesOf values_of,
                       Scoring scoring, Score multiply_keys, Mix multiply_values) {
-  using Loop = Hopper<Shape, QueryStages, Stages, Q, K, decltype(values_of(0))>;
+  using Loop = Hopper<Shape, QueryStages, Stages, LoaderRegisters, Q, K, decltype(values_of(0))>;
   static_assert(SharedBytes == Loop::kBoardAt + Loop::kBoardBytes,
                 "hopper.py sizes shared memory otherwise");
   extern __shared__ __align__(1024) u8 shared[];
@@ -298,7 +310,7 @@ RF_INLINE void hopper(Await await_previous, Items items, Reach reach, Q q, K k, 
   // Read through a shuffle, it is known to be uniform, and so is all that follows from it.
   const int warpgroup = __shfl_sync(~0u, int(threadIdx.x / kWarpgroup), 0);
   if (warpgroup == 0) {
-    if constexpr (Loop::kGroups > 1) ptx::shrink_registers<Loop::kLoaderRegisters>();
+    if constexpr (Loop::kGroups > 1) ptx::shrink_registers<LoaderRegisters>();
     if (threadIdx.x < Loop::kLoaders) loop.load(items, reach, q, k, values_of);
   } else {
     if constexpr (Loop::kGroups > 1) ptx::grow_registers<Loop::kMultiplierRegisters>();

@@ -8,7 +8,11 @@ from relax_fuse.emit.emitter import Emitter
 from relax_fuse.emit.launch import Launch, MainLoop
 from relax_fuse.emit.spelling import Parameters
 from relax_fuse.ir import dtypes
+from relax_fuse.ir.axes import estimate
 from relax_fuse.ir.index import as_index, extremum
+from relax_fuse.ir.node import find
+from relax_fuse.ir.value import Load, Value
+from relax_fuse.target.hardware import Hardware
 from relax_fuse.target.options import Options
 
 from ..gemm.operands import LINE_BYTES
@@ -20,13 +24,41 @@ _WARPGROUP, _GROUP_ROWS = 128, 64
 _MOST_STAGES = 4
 # hopper.cuh lays this out, and asserts the total.
 _BOARD_BYTES = 512
+#: How long a step takes, by the rows of its tile. Measured on an H200.
+_STEP_TIMES = {64: 0.7, 128: 1.0, 192: 1.3}
+#: A loader's registers: to issue TMA, to read masks too, and to gather or compute operands.
+_FEW, _SOME, _MANY = 40, 56, 72
 
 
-def tile_for(problem: Problem, rows: float) -> tuple[int, int]:
+def tile_for(problem: Problem, rows: float, hardware: Hardware) -> tuple[int, int]:
     """The rows and the keys of a tile. A thread holds half of the keys and the width as floats."""
     keys = 128 if problem.width <= 128 and problem.depth <= 192 else 64
     keys = min(keys, 64 * math.ceil(min(problem.key.extent.hi, keys) / 64))
-    return (_GROUP_ROWS if rows <= _GROUP_ROWS else 2 * _GROUP_ROWS), keys
+    if rows <= 64 or math.isinf(rows):
+        return (64 if rows <= 64 else 128), keys
+
+    def time(height: int) -> float:
+        items = estimate(problem.batch.extent) * math.ceil(rows / height)
+        return math.ceil(items / hardware.sm_count) * _STEP_TIMES[height]
+
+    # A third warpgroup leaves each too few registers for anything but narrow heads and positions.
+    is_lean = max(problem.depth, problem.width) <= 64 and _loader_registers(problem) == _FEW
+    is_lean = is_lean and not _loads_beside_operands(problem, problem.kernel.running.score)
+    # Long keys fill the GPU by being split instead.
+    is_short = problem.key.extent.hi <= 4 * keys
+    return min([128, *[192] * is_lean, *[64] * is_short], key=time), keys
+
+
+def _loader_registers(problem: Problem) -> int:
+    if not all(x.strided for x in (problem.queries, problem.keys, problem.values)):
+        return _MANY
+    masks = problem.kernel.masks
+    is_read = _loads_beside_operands(problem, masks.live, masks.plain)
+    return _SOME if is_read else _FEW
+
+
+def _loads_beside_operands(problem: Problem, *values: Value) -> set[Load]:
+    return {*find(Load, values)} - {*find(Load, [problem.kernel.running.dot])}
 
 
 def schedule_hopper(problem: Problem, tile: tuple[int, int], options: Options) -> Launch:
@@ -50,6 +82,8 @@ def schedule_hopper(problem: Problem, tile: tuple[int, int], options: Options) -
             problem, (rows, keys // 2) if keys > 64 else (rows // 2, keys), options
         )
     shared_bytes = query_stages * query_bytes + stages * stage_bytes + other_bytes
+    registers = 32 if rows == 3 * _GROUP_ROWS else _loader_registers(problem)
+    sizes = f"{query_stages}, {stages}, {registers}, {shared_bytes}"
     return Launch(
         f"wgmma {hooks.describe()}, {stages} stages",
         emitter.parameters,
@@ -61,7 +95,7 @@ def schedule_hopper(problem: Problem, tile: tuple[int, int], options: Options) -
         blocks_per_sm=1,
         has_prologue=True,
         main_loop=MainLoop.over(
-            f"attention::hopper<{hooks.shape}, {query_stages}, {stages}, {shared_bytes}>",
+            f"attention::hopper<{hooks.shape}, {sizes}>",
             *("await_previous", *Hooks.NAMES, "multiply_keys", "multiply_values"),
         ),
         tensor_maps=tuple(hooks.tensor_maps),

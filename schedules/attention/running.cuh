@@ -15,58 +15,82 @@ namespace rf::attention {
 template <class Shape> struct Running {
   using T = typename Shape::T;
   static constexpr int kScores = Shape::kKeys / 2, kSums = Shape::kColumns / 2;
-  // Up to this, rounding peak * scale costs no more than rounding a score does.
+  // Up to this, rounding base * scale costs no more than rounding a score does.
   static constexpr f32 kModerate = 1024.0f;
+  // Halves keep their base until a term would pass 2 to this power, so that most steps need no
+  // shuffle and no repair. With much more, rounding a row's largest weight would double its error.
+  static constexpr f32 kSlack = 2.0f;
+  static constexpr bool kIsQuick = sizeof(T) == 2;
 
-  f32 peak[2], total[2] = {}, repair[2];
+  // Terms are exp(score - base). Until `close`, the peak and the total are this thread's share.
+  f32 peak[2], base[2], total[2] = {};
   f32 sums[1][kSums] = {};
+  // -base * scale, or NaN if that is not moderate.
+  f32 offset[2];
+  // What the sums are still to be multiplied by, if a base of the warp has moved.
+  f32 repair[2];
+  bool has_moved;
 
-  RF_INLINE Running() { peak[0] = peak[1] = from_bits<f32>(0xff800000); }
+  RF_INLINE Running() {
+    RF_EACH(h, 2) peak[h] = base[h] = from_bits<f32>(0xff800000), offset[h] = nan();
+  }
+  RF_INLINE static f32 nan() { return from_bits<f32>(0x7fffffff); }
 
   // Turns scores into terms. The sums are left for `rescale`, as a product may be in flight.
   RF_INLINE void take(f32 (&scores)[kScores], f32 scale) {
     if constexpr (Shape::kHasPeak) {
-      f32 base[2], fall[2];
       RF_EACH(h, 2) {
         f32 most[2] = {peak[h], scores[2 * h]};
         RF_EACH_OF_ROW(i, h, kScores)
           if (i != 2 * h) most[1 - i % 2] = max(most[1 - i % 2], scores[i]);
-        f32 top = max(most[0], most[1]);
-        top = max(top, __shfl_xor_sync(~0u, top, 1));
-        top = max(top, __shfl_xor_sync(~0u, top, 2));
-        base[h] = max(top, -3.4028234664e38f);
-        fall[h] = sub(peak[h], base[h]);
-        peak[h] = top;
+        peak[h] = max(most[0], most[1]);
       }
-      if constexpr (sizeof(T) == 2) {
-        exponentiate_quickly(scores, base, fall, scale * kLog2e);
+      if constexpr (kIsQuick) {
+        exponentiate_quickly(scores, scale * kLog2e);
       } else {
-        RF_EACH(h, 2) repair[h] = exp(fall[h]);
+        RF_EACH(h, 2) move_base(h, peak_of_row(h), 1.0f);
         RF_EACH(i, kScores) scores[i] = exp(sub(scores[i], base[i / 2 % 2]));
+        has_moved = true;
       }
-      RF_EACH(h, 2) total[h] = mul(total[h], repair[h]);
     }
     RF_EACH(i, kScores) total[i / 2 % 2] = add(total[i / 2 % 2], scores[i]);
   }
 
-  // One fused multiply-add and one exp2 a score. A huge base is subtracted first.
-  RF_INLINE void exponentiate_quickly(f32 (&scores)[kScores], const f32 (&base)[2],
-                                      const f32 (&fall)[2], f32 scale) {
-    f32 offset[2];
-    RF_EACH(h, 2) {
-      repair[h] = exp2_normal(mul(fall[h], scale));
-      offset[h] = mul(base[h], -scale);
-    }
-    if (__builtin_expect(!le(max(abs(offset[0]), abs(offset[1])), kModerate), 0)) {
-      RF_EACH(i, kScores) scores[i] = sub(scores[i], base[i / 2 % 2]);
-      offset[0] = offset[1] = 0.0f;
-    }
-    RF_EACH(i, kScores) scores[i] = exp2_normal(fma(scores[i], scale, offset[i / 2 % 2]));
+  RF_INLINE f32 peak_of_row(int h) const {
+    const f32 half = max(peak[h], __shfl_xor_sync(~0u, peak[h], 1));
+    return max(half, __shfl_xor_sync(~0u, half, 2));
+  }
+
+  // A base is finite, so that a score of -inf gives a term of zero.
+  RF_INLINE void move_base(int h, f32 to, f32 scale) {
+    to = max(to, -3.4028234664e38f);
+    repair[h] = kIsQuick ? exp2_normal(mul(sub(base[h], to), scale)) : exp(sub(base[h], to));
+    total[h] = mul(total[h], repair[h]);
+    base[h] = to;
+  }
+
+  // One fused multiply-add and one exp2 a score. A huge base is subtracted first. Whether a row's
+  // base moves depends on that row alone, and so do its bits.
+  RF_INLINE void exponentiate_quickly(f32 (&scores)[kScores], f32 scale) {
+    const auto fits = [&](int h, f32 score) { return le(fma(score, scale, offset[h]), kSlack); };
+    f32 shift[2] = {offset[0], offset[1]};
+    has_moved = __any_sync(~0u, !(fits(0, peak[0]) & fits(1, peak[1])));
+    if (__builtin_expect(has_moved, 0))
+      RF_EACH(h, 2) {
+        const f32 top = peak_of_row(h);
+        move_base(h, fits(h, top) ? base[h] : top, scale);
+        shift[h] = offset[h] = mul(base[h], -scale);
+        if (__builtin_expect(!le(abs(offset[h]), kModerate), 0)) {
+          RF_EACH_OF_ROW(i, h, kScores) scores[i] = sub(scores[i], base[h]);
+          shift[h] = 0.0f, offset[h] = nan();
+        }
+      }
+    RF_EACH(i, kScores) scores[i] = exp2_normal(fma(scores[i], scale, shift[i / 2 % 2]));
   }
 
   RF_INLINE void rescale() {
     if constexpr (Shape::kHasPeak)
-      RF_EACH(i, Shape::kWidth / 2) sums[0][i] = mul(sums[0][i], repair[i / 2 % 2]);
+      if (has_moved) RF_EACH(i, Shape::kWidth / 2) sums[0][i] = mul(sums[0][i], repair[i / 2 % 2]);
   }
 
   // The fragments of a product's result are, two by two, those of the next one's left operand.
@@ -74,9 +98,12 @@ template <class Shape> struct Running {
     RF_EACH(i, kScores / 2) weights[i] = narrow<T>(terms[2 * i], terms[2 * i + 1]).bits;
   }
 
-  // Completes the states after the last step.
+  // Completes the states after the last step, and leaves the sums for a last `rescale`.
   RF_INLINE void close(f32 scale) {
+    has_moved = kIsQuick;
     RF_EACH(h, 2) {
+      if constexpr (Shape::kHasPeak) peak[h] = peak_of_row(h);
+      if constexpr (Shape::kHasPeak && kIsQuick) move_base(h, peak[h], scale * kLog2e);
       peak[h] = mul(peak[h], scale);
       total[h] = add(total[h], __shfl_xor_sync(~0u, total[h], 1));
       total[h] = add(total[h], __shfl_xor_sync(~0u, total[h], 2));

@@ -27,7 +27,8 @@ template <int Stages> struct Cursor {
 };
 
 template <int Stages, int StageBytes, int Cluster> struct Ring {
-  static constexpr int kDataBytes = Stages * StageBytes, kBarrierBytes = 2 * Stages * 8;
+  static constexpr int kStageBytes = StageBytes, kDataBytes = Stages * StageBytes;
+  static constexpr int kBarrierBytes = 2 * Stages * 8;
   u8* data;
   u8* barriers;
 

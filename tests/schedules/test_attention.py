@@ -140,14 +140,25 @@ def test_unused_slots_may_hold_nan(device, arch, is_paged):
 def test_skipped_tiles_are_never_read(device, name):
     """A NaN in a value spreads to every row of a tile that multiplies it, and to no other."""
     case = CASES[name]
-    q, k, v, *others = case.inputs
-    program = compiled(case.build, case.inputs, device, sm_count=1)
-    key, rows = {"window": (120, slice(128, None)), "documents": (5, slice(256, None))}[name]
+    q, k, v, *others = inputs = *qkv(400, 400, 32, heads=1), *case.inputs[3:]
+    program = compiled(case.build, inputs, device, sm_count=1)
     poisoned = v.copy()
-    poisoned[:, :, key] = np.nan
-    result, clean = program(q, k, poisoned, *others), program(*case.inputs)
+    poisoned[:, :, 120] = np.nan
+    result, clean = program(q, k, poisoned, *others), program(*inputs)
     assert np.isnan(result[:, :, :128]).any()
-    np.testing.assert_array_equal(result[:, :, rows], clean[:, :, rows])
+    np.testing.assert_array_equal(result[:, :, 256:280], clean[:, :, 256:280])
+
+
+def test_a_rows_bits_do_not_depend_on_other_rows(device):
+    """Peaks that rise from tile to tile move the base of some rows of a warp, and not of all."""
+    q, k, v = qkv(200, 500, 32, heads=1)
+    program, louder = compiled(attention(), (q, k, v), device, sm_count=1), q.copy()
+    louder[:, :, ::3] *= 8
+    louder[:, :, 3] *= 200
+    is_same = np.arange(200) % 3 != 0
+    result = program(louder, k, v)
+    assert_close(result, exactly(louder, k, v))
+    np.testing.assert_array_equal(result[:, :, is_same], program(q, k, v)[:, :, is_same])
 
 
 def test_a_range_that_is_one_tile_short_is_caught(device, monkeypatch):
@@ -209,11 +220,12 @@ def test_an_exporters_test_for_nan_gives_zeros_for_a_masked_row(device):
     assert_close(runner.run(mod, [q, k, v, is_kept], device=device), np.nan_to_num(expected))
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_the_error_is_within_twice_that_of_pytorchs_kernel(device, dtype):
+@pytest.mark.parametrize(("dtype", "spread"), [("float16", 1), ("bfloat16", 4)])
+def test_the_error_is_within_twice_that_of_pytorchs_kernel(device, dtype, spread):
     torch = pytest.importorskip("torch")
     length = 4096 if device == "cuda" else 200
     inputs = [normal(1, 2, length, 64, dtype=dtype, seed=seed) for seed in range(3)]
+    inputs[0] *= spread
     place = "cuda" if device == "cuda" else "cpu"
     tensors = [torch.tensor(x.astype("f4")).to(place, getattr(torch, dtype)) for x in inputs]
     theirs = torch.nn.functional.scaled_dot_product_attention(*tensors, is_causal=True)
