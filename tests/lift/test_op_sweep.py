@@ -32,7 +32,7 @@ NOT_SWEPT = {
     "TVM's runtime calls NumPy for it": "nonzero unique",
     "it is ours, and test_collectives.py or test_moe.py holds it to NumPy": "ccl. moe.",
     "it is refused, as a test below shows": (
-        "nn.attention_var_len vision.all_class_non_max_suppression vision.non_max_suppression"
+        "vision.all_class_non_max_suppression vision.non_max_suppression"
     ),
 }
 
@@ -78,7 +78,7 @@ def attend(**attrs):
 
 
 def attend_by_lengths(x):
-    return nn.attention_var_len(x, x, x, relax.const([0, 2], "int32"), relax.const(2, "int32"))
+    return nn.attention_var_len(x, x, x, relax.const([[0, 2]], "int32"), relax.const(2, "int32"))
 
 
 def suppress(x):
@@ -96,7 +96,7 @@ def suppress_by_class(x):
     [
         (attend(window_size=tirx.IntImm("int32", 2)), "only with a causal_mask"),
         (attend(causal_mask="Diagonal"), "has no causal_mask 'Diagonal'"),
-        (attend_by_lengths, "attention_var_len is beyond TVM's lowering"),
+        (attend_by_lengths, "takes two vectors of offsets"),
         (suppress, "no GPU kernel for vision.non_max_suppression"),
         (suppress_by_class, "no GPU kernel for vision.all_class_non_max_suppression"),
         (lambda x: nn.pad(x, [1] * 8, "symmetric"), "has no mode 'symmetric'"),

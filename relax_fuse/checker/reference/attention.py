@@ -47,7 +47,9 @@ def _masked(visible: Bounded, scores: Bounded) -> Bounded:
     return rearrange(lambda x: np.where(visible.value, x, -np.inf), scores)
 
 
-def attend(perform: Perform, attrs: Any, operands: tuple[Bounded, ...]) -> Bounded:
+def attend(
+    perform: Perform, attrs: Any, operands: tuple[Bounded, ...], visible: Bounded | None = None
+) -> Bounded:
     """The op as simpler steps, each named for the op that reads its operands alike.
 
     Operands are (batch, position, head, feature); keys and values may have fewer heads.
@@ -87,8 +89,10 @@ def attend(perform: Perform, attrs: Any, operands: tuple[Bounded, ...]) -> Bound
     scores = do("matmul", Kind.ACCUMULATE, scaled, pair, shape)
     if bias:
         scores = do("add", Kind.POINTWISE, lambda *xs: step(add(*xs)), (scores, *bias), shape)
-    if attrs.causal_mask is not None:
-        scores = do("where", Kind.MOVE, _masked, (_visible(attrs, *shape[2:]), scores), shape)
+    if visible is None and attrs.causal_mask is not None:
+        visible = _visible(attrs, *shape[2:])
+    if visible is not None:
+        scores = do("where", Kind.MOVE, _masked, (visible, scores), shape)
     pair = (
         do("nn.softmax", Kind.NORMALISE, _weights, (scores,), shape, axis=-1),
         by_head(v, 0, 2, 1, 3),

@@ -23,6 +23,7 @@ from . import (  # noqa: F401 (they add rules)
     moe,
     norms,
     ordering,
+    packed_attention,
     reductions,
     resizing,
     symbols,

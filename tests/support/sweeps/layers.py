@@ -100,6 +100,21 @@ def attention(draw):
 
 
 @family
+def packed_attention(draw):
+    """One sequence has no queries and one no keys. The first and last tokens are in none."""
+    rows, columns = (np.array(x, "int32") for x in ([1, 4, 4, 6, 8], [1, 6, 7, 7, 9]))
+    for mask, window in [(None, None), ("TopLeft", None), ("BottomRight", 2)]:
+        q, k, v = draw.tensor(1, 9, 2, 8), draw.tensor(1, 10, 1, 8), draw.tensor(1, 10, 1, 6)
+        want = np.zeros((1, 9, 2, 6))
+        for at in (0, 3):
+            own, seen = (np.s_[:, x[at] : x[at + 1]] for x in (rows, columns))
+            want[own] = _attended(q[own], k[seen], v[seen], None, None, mask, window)
+        sequences = rows, np.array(3, "int32"), columns, np.array(5, "int32")
+        attrs = {"causal_mask": mask, "window_size": window and tirx.IntImm("int32", window)}
+        yield Case("nn.attention_var_len", q, k, v, *sequences, **attrs, want=want, units=16)
+
+
+@family
 def losses(draw):
     for choice in draw.settings(
         shape=((4,), (5, 4), (2, 4, 3), (2, 4, 1, 3)),
