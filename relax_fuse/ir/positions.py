@@ -2,12 +2,25 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 
 from . import dtypes
 from .index import ZERO, Index, Var, as_index, at_most, extremum, within
 from .node import Node, Rewriter, postorder
-from .value import Const, IndexValue, Lookup, Op, Value, cast, index_value, less, lookup, op
+from .value import (
+    Const,
+    IndexValue,
+    Lookup,
+    Op,
+    Value,
+    before_widening,
+    cast,
+    index_value,
+    less,
+    lookup,
+    op,
+)
 
 #: A larger constant counts as data, so that no sum of indices overflows.
 _LARGEST_CONSTANT = 2**31
@@ -79,6 +92,8 @@ def _as_position(node: Node) -> Node:
         return lookup(node.value, node.extent) if is_valid else node
     if not isinstance(node, Op):
         return node
+    if (condition := _condition_tested(node)) is not None:
+        return condition
     if (index := index_of(node)) is not None:
         return cast(index_value(index), node.dtype)
     sides = [index_of(arg) for arg in node.args] if node.dtype == "bool" else []
@@ -89,3 +104,26 @@ def _as_position(node: Node) -> Node:
         return less(left, right + int(node.name == "le"))
     is_equal = op("logical_and", less(left, right + 1), less(right, left + 1))
     return is_equal if node.name == "eq" else op("logical_not", is_equal)
+
+
+def _condition_tested(node: Op) -> Value | None:
+    """The condition of a select between constants, if `node` only asks which it took.
+
+    `tril(ones) == 0` is such a test.
+    """
+    if node.name not in ("eq", "ne", "lt", "le", "cast") or node.dtype != "bool":
+        return None
+    args = list(map(before_widening, node.args))
+    chosen = next((x for x in args if isinstance(x, Op) and x.name == "select"), None)
+    if not isinstance(chosen, Op):
+        return None
+    answers = []
+    for side in chosen.args[1:]:
+        given = [side if x is chosen else x for x in args]
+        numbers = [x.number for x in given if isinstance(x, Const)]
+        if len(numbers) < len(args):
+            return None
+        answers.append((bool if node.name == "cast" else getattr(operator, node.name))(*numbers))
+    if answers[0] == answers[1]:
+        return None
+    return chosen.args[0] if answers[0] else op("logical_not", chosen.args[0])

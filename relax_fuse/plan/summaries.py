@@ -83,9 +83,12 @@ def _by_granules(value: Value, kernel: AttentionKernel) -> tuple[Axis, Axis, Val
     within = [Var("within", as_index(GRANULE)) for _ in tiled]
     for axis, granule, place in zip(tiled, granules, within, strict=True):
         mapping[axis] = clamped(granule * GRANULE + place, axis.extent)
+    term = Rewriter(mapping)(value)
+    # An entry of a table of blocks is the same throughout a granule.
+    within = [place for place in within if place in term.free] or within[:1]
     row, column = Axis.of(Role.ROW, size(outer + granules)), Axis.of(Role.COLUMN, size(within))
     flat = Rewriter({**spread(row, outer + granules), **spread(column, within)})
-    term = flat(Rewriter(mapping)(value))
+    term = flat(term)
     at = dict(zip(outer + granules, places + [axis // GRANULE for axis in tiled], strict=True))
     offset = Rewriter(at)(linear(outer + granules))
     return row, column, cast(term, "uint8") if term.dtype == "bool" else term, offset
