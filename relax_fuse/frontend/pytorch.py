@@ -33,14 +33,16 @@ def from_torch(
     flat tuple of several. The weights are constants; with `keep_params_as_input` they follow the
     inputs instead, and `tvm.relax.frontend.detach_params` gives their values.
     """
-    require("torch", "from_torch")
-    from .aten import decompositions, import_graph
+    torch = require("torch", "from_torch")
+    from .aten import decompositions, flex_spelled_out, import_graph
     from .aten.assumptions import agrees_at_one
     from .aten.constants import to_tvm
 
     model = _model_on_cpu(model)
-    exported, branches = _export(model, args, dynamic_shapes)
-    program = exported.run_decompositions(decompositions())
+    with torch.no_grad():
+        exported, branches = _export(model, args, dynamic_shapes)
+        with flex_spelled_out(exported.graph_module):
+            program = exported.run_decompositions(decompositions())
     signature, graph = program.graph_signature, program.graph
     if changed := [
         *signature.buffers_to_mutate.values(),

@@ -224,7 +224,7 @@ def test_a_sort_down_columns(device):
         (lambda x: F.dropout(x, training=True), r"call eval\(\)"),
         (lambda x: F.avg_pool2d(x, 2, divisor_override=3), "divisor_override"),
         (lambda x: F.interpolate(x, 2, mode="bilinear", antialias=True), "bilinear2d_aa"),
-        (lambda x: F.max_pool3d(x, 1, return_indices=True), "only the first result"),
+        (lambda x: F.max_pool3d(x, 1, return_indices=True), "result 1 of .* is not computed"),
         (lambda x: x.to(torch.int8).clamp(-500, 500), "overflow"),
         (lambda x: x.to(torch.int8).masked_fill(x > 0, 300), "overflow"),
     ],
@@ -255,9 +255,8 @@ def test_attention_in_all_its_forms(device):
 def test_half_precision_attention_runs_on_tensor_cores(dtype):
     x = torch.empty(2, 4, 256, 64, dtype=dtype)
     mod = from_torch(Function(F.scaled_dot_product_attention), (x, x.clone(), x.clone()))
-    kernels = explain(mod, "nvidia/nvidia-h100").kernels
-    assert [kernel.kind for kernel in kernels] == ["gemm", "row", "gemm"]
-    assert all(kernel.schedules[0].startswith("wgmma") for kernel in kernels[::2])
+    (kernel,) = explain(mod, "nvidia/nvidia-h100").kernels
+    assert kernel.kind == "attention" and kernel.schedules[0].startswith("wgmma")
 
 
 def test_scores_too_large_for_a_half_are_kept_in_float32(device):
@@ -293,7 +292,7 @@ def test_every_unsupported_op_is_named_at_once(capfd):
     with pytest.raises(UsageError, match=r"digamma.default, aten.lgamma.default, aten.randn_like"):
         from_torch(model, (torch.ones(2),))
     pool = Function(lambda x: F.max_pool2d(x, 2, return_indices=True))
-    with pytest.raises(UsageError, match=r"only the first result of aten.max_pool2d_with_indices"):
+    with pytest.raises(UsageError, match=r"result 1 of aten.max_pool2d_with_indices"):
         from_torch(pool, (torch.ones(1, 1, 4, 4),))
     gc.collect()
     assert "BlockBuilder" not in capfd.readouterr().err

@@ -70,3 +70,18 @@ def assert_errs_like_pytorch(actual, exact_for_us, theirs, exact_for_them):
     assert (actual.shape, actual.dtype) == (theirs.shape, theirs.dtype)
     ours, pytorch = worst_row(actual, exact_for_us), worst_row(theirs, exact_for_them)
     assert ours <= 2 * pytorch < 0.1, f"we err by {ours:.3g}, PyTorch by {pytorch:.3g}"
+
+
+def imported(function, *args):
+    """The module of a function that may call ops which only a GPU has."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    from relax_fuse.frontend.aten import decompositions, import_graph
+
+    traced = make_fx(
+        lambda *args: function(*args), dict(decompositions().items()), tracing_mode="fake"
+    )
+    module = traced(*(x.to("meta") for x in args))
+    module.graph.eliminate_dead_code()
+    inputs, outputs = module.graph.find_nodes(op="placeholder"), module.graph.output_node().args[0]
+    return import_graph(module, inputs, outputs)

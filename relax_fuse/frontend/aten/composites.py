@@ -18,7 +18,7 @@ from torch._prims_common import suggest_memory_format
 
 from relax_fuse.errors import UsageError
 
-from .attention import OVERLOADS
+from .attention import MATH, OVERLOADS, in_place_of_math
 from .fast_paths import DECOMPOSITIONS
 from .grids import grid_sample
 
@@ -152,6 +152,7 @@ def _refuse_integers(x: Any) -> None:
 
 _COMPOSITES: dict[Any, Callable[..., Any]] = {
     aten.one_hot.default: _one_hot,
+    MATH: in_place_of_math,
     **{
         getattr(aten, f"{prefix}{rank}d").vec: functools.partial(_nearest, kind)
         for kind, prefix in [

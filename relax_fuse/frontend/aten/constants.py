@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import tvm
 from torch._subclasses.fake_tensor import unset_fake_temporarily
+from tvm import relax
 
 #: In elements. A larger result costs less to compute again than to load.
 _LARGEST_FOLDED = 1 << 20
@@ -45,6 +46,15 @@ class Constants:
             and node not in self._crossed
         )
 
+    def folded(self, node: torch.fx.Node) -> relax.Expr:
+        """Repeats stay a broadcast, so that a mask of positions, or of nothing, is seen to be."""
+        whole = self.value(node)
+        assert whole is not None
+        least = without_repeats(whole)
+        constant = relax.const(to_tvm(least))
+        is_whole = least.shape == whole.shape
+        return constant if is_whole else relax.op.broadcast_to(constant, list(whole.shape))
+
     def value(self, node: torch.fx.Node) -> torch.Tensor | None:
         """None unless `node` is constant."""
         if node in self._constant and node not in self._values:
@@ -54,6 +64,17 @@ class Constants:
             with unset_fake_temporarily(), torch.no_grad():
                 self._values[node] = node.target(*args, **kwargs)
         return self._values.get(node)
+
+
+def without_repeats(tensor: torch.Tensor) -> torch.Tensor:
+    """The least part of `tensor` that broadcasts to it, bit for bit."""
+    if tensor.numel() < 2 or tensor.layout != torch.strided:
+        return tensor
+    bits = tensor.detach().contiguous().view(-1).view(torch.uint8).view(*tensor.shape, -1)
+    for axis in range(tensor.ndim):
+        if torch.equal(bits, (first := bits.narrow(axis, 0, 1)).expand_as(bits)):
+            tensor, bits = tensor.narrow(axis, 0, 1), first
+    return tensor
 
 
 def to_tvm(tensor: torch.Tensor) -> tvm.runtime.Tensor:

@@ -39,5 +39,6 @@ def _scalar(op: AtenOp, value: Any, **_: Any) -> relax.Expr:
 
 
 @converts("empty.memory_format", "empty_permuted.default", "empty_strided.default")
+@converts("new_empty_strided.default")
 def _empty(op: AtenOp, *_: Any, **__: Any) -> relax.Expr:
     return expand(op, op.cast(0, op.dtype))

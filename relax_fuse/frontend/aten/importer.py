@@ -26,11 +26,13 @@ from . import (  # noqa: F401  They fill CONVERTERS.
     casts,
     elementwise,
     factories,
+    flex,
     indexing,
     layers,
     products,
     reductions,
     scalars,
+    token_attention,
     views,
 )
 from .assumptions import Symbols
@@ -169,7 +171,7 @@ class _Importer:
                 raise Unsupported("an input is neither a tensor nor the size of one")
             return example
         if self._constants.is_folded(node):
-            return relax.const(to_tvm(self._constants.value(node)))
+            return self._builder.normalize(self._constants.folded(node))
         if name == "_assert_scalar.default":
             return self.sizes.check(example_of(node.args[0]))
 
@@ -180,7 +182,7 @@ class _Importer:
         if name == "getitem":
             if args[1] >= len(args[0]):
                 if node.users:
-                    raise Unsupported(f"only the first result of {node.args[0].target} is computed")
+                    raise Unsupported(f"result {args[1]} of {node.args[0].target} is not computed")
                 return None
             result = args[0][args[1]]
         elif _is_empty(example) and name != "slice.Tensor":

@@ -60,6 +60,15 @@ class AtenOp:
     def shape(self) -> list[Any]:
         return self.sizes.shape(self.example.shape)
 
+    def named_nodes(self) -> dict[str, Any]:
+        """The arguments that the call gives, by their names in the op's schema."""
+        names = [argument.name for argument in self.node.target._schema.arguments]
+        return {**dict(zip(names, self.node.args, strict=False)), **self.node.kwargs}
+
+    def named_arguments(self) -> dict[str, Any]:
+        """As `named_nodes`, converted."""
+        return dict(torch.fx.node.map_arg(self.named_nodes(), self.value_of))
+
     def emit(self, expr: relax.Expr) -> relax.Var:
         return self.builder.emit(expr)
 

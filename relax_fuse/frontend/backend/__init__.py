@@ -14,9 +14,10 @@ from torch.fx import GraphModule, Node
 from relax_fuse.errors import UsageError
 from relax_fuse.target.devices import resolve_device
 
-from ..aten import decompositions, import_graph, own_composites
+from ..aten import decompositions, flex_spelled_out, import_graph, own_composites
 from .kernels import compile_kernels
 from .results import Results, example_of, is_tensor
+from .specialising import fix_heads, fix_loose_integers
 from .wrapper import Wrapper
 
 #: In bytes. TVM's host code insists on it.
@@ -40,7 +41,7 @@ def compile_graph(
             "or torch.inference_mode()"
         )
 
-    with own_composites():
+    with own_composites(), flex_spelled_out(module):
         return aot_autograd(
             fw_compiler=for_training,
             inference_compiler=lambda graph, _: _Compiled(graph, options or {}),
@@ -58,7 +59,8 @@ class _Compiled:
         module.graph.output_node().args = (self._results.computed,)
         module.graph.eliminate_dead_code()
         placeholders = module.graph.find_nodes(op="placeholder")
-        _fix_loose_integers(placeholders)
+        fix_heads(module.graph)
+        fix_loose_integers(placeholders)
         inputs = list(filter(is_tensor, placeholders))
         self._device = _device_for([*inputs, *self._results.computed])
         with unset_fake_temporarily():
@@ -99,13 +101,3 @@ def _on(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
     if not tensor.is_contiguous():
         return tensor.to_dense().contiguous()
     return tensor.clone() if tensor.data_ptr() % _ALIGNMENT else tensor
-
-
-def _fix_loose_integers(placeholders: Sequence[Node]) -> None:
-    """An integer that is no tensor's extent is compiled in; PyTorch recompiles if it changes."""
-    shapes = (example_of(node).shape for node in placeholders if is_tensor(node))
-    extents = {n.node.expr for shape in shapes for n in shape if isinstance(n, torch.SymInt)}
-    for node in placeholders:
-        value = example_of(node)
-        if isinstance(value, torch.SymInt) and node.users and value.node.expr not in extents:
-            int(value)

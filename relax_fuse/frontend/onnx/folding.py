@@ -27,7 +27,10 @@ _MOVES = (
     *("Concat", "Expand", "Flatten", "Gather", "Identity"),
     *("Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"),
 )
-_OF_NUMBERS = ("And", "Cast", "Ceil", "ConstantOfShape", "Floor", "Not", "Or", "Pow", "ReduceProd")
+_OF_NUMBERS = (
+    *("And", "Cast", "Ceil", "ConstantOfShape", "Floor"),
+    *("Not", "Or", "Pow", "ReduceProd", "Sqrt"),
+)
 
 
 def _comparison(holds: Callable[[Any, Any], Any], *fails: Callable[[Any, Any], Any]) -> Any:
@@ -98,7 +101,8 @@ def fold(op: str, values: Sequence[Any], attrs: Mapping[str, Any], opset: int) -
     if op == "Slice" and len(values) == 5 and not any(map(_is_symbolic, values[1:])):
         values = [values[0], _starts_within(values[0], values[1], values[3]), *values[2:]]
     if not any(map(_is_symbolic, values)):
-        result = evaluate(*values)
+        with np.errstate(invalid="ignore" if op == "Sqrt" else None):
+            result = evaluate(*values)
         return result if result.dtype.name in DTYPES else None
     if op in _MOVES:
         count = len(values) if op == "Concat" else 1

@@ -19,6 +19,7 @@ from . import (
     SOURCE_NAMES,
     activations,
     agreement,
+    attention,
     casts,
     converters,
     corrections,
@@ -36,6 +37,7 @@ _CONVERTERS = {
     op: converter
     for module in (
         activations,
+        attention,
         casts,
         converters,
         corrections,
@@ -110,7 +112,7 @@ class _Importer(stock.ONNXGraphImporter):
                 results = self._if(inputs[0], attrs["then_branch"], attrs["else_branch"])
             else:
                 attrs["tvm_custom"] = {"name": node.name, "num_outputs": len(node.output)}
-                result = self._convert_operator(node.op_type, inputs, attrs, self.opset)
+                result = self._convert_operator(refusals.op_of(node), inputs, attrs, self.opset)
                 results = [result] if node.op_type in _SEQUENCE_MAKERS else self._fields(result)
             if any(node.output[len(results) :]):
                 cause = f"only {len(results)} of its outputs can be computed"

@@ -13,6 +13,7 @@ from tvm.relax.frontend.onnx import onnx_frontend as stock
 from relax_fuse.errors import UsageError
 from relax_fuse.ir.dtypes import SUPPORTED
 
+from .attention import STANDARD_ATTENTION
 from .node import Node, has_shape
 
 #: TVM's suppression of boxes reads GPU memory from the host.
@@ -36,15 +37,19 @@ def check_graph(graph: Any, standard_domains: tuple[str, ...]) -> None:
         or node.domain not in (*standard_domains, "com.microsoft")
         # Of two ops that share a name, TVM knows one.
         or (node.op_type in ("Pad", "Unique") and node.domain not in standard_domains)
-        or (node.op_type == "Attention" and node.domain in standard_domains)
     }
     if unknown:
         raise UsageError(f"these ONNX ops cannot be imported: {', '.join(sorted(unknown))}")
     used = {name for node in nodes for name in node.input if name}
     used |= {value.name for part in _graphs(graph) for value in part.output}
     for node in nodes:
-        if node.op_type in _FIRST_OUTPUT_ONLY and used.intersection(node.output[1:]):
+        if op_of(node) in _FIRST_OUTPUT_ONLY and used.intersection(node.output[1:]):
             raise refusal(node.op_type, node.name, "only its first output is computed")
+
+
+def op_of(node: Any) -> str:
+    is_standard_attention = node.op_type == "Attention" and node.domain != "com.microsoft"
+    return STANDARD_ATTENTION if is_standard_attention else str(node.op_type)
 
 
 def _graphs(graph: Any) -> Iterator[Any]:
