@@ -255,7 +255,7 @@ def _jobs(
 
 def screen(
     mod: tvm.IRModule,
-    input_sets: Sequence[Sequence[Any]],
+    input_sets: Sequence[Sequence[Any] | Trial],
     *,
     pipeline: Any,
     device: str,
@@ -273,7 +273,7 @@ def screen(
     """
     if collectives_of(mod):
         raise UsageError("a module with collectives can be checked, but not reduced")
-    trials = [given(mod, inputs) for inputs in input_sets]
+    trials = [each if isinstance(each, Trial) else given(mod, each) for each in input_sets]
     jobs = _jobs(mod, pipeline, device, target, guard, out_of_range)
     return _Checker(jobs, trials, lean=lean, isolate=isolate, timeout=timeout).run()
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +38,10 @@ def given(mod: tvm.IRModule, inputs: Sequence[Any]) -> Trial:
     return Trial({}, inputs, outline(mod, inputs))
 
 
+def made(sizes: dict[str, int], traced: Outline, seed: int) -> Trial:
+    return Trial(sizes, inputs_for(traced, seed), traced, is_made=True)
+
+
 def trials_for(
     mod: tvm.IRModule, inputs: Any, sizes: Mapping[str, int] | None, seed: int, device: str
 ) -> list[Trial]:
@@ -48,7 +52,7 @@ def trials_for(
         if is_budgeted:
             _refuse_if_too_big(min(traced.work for _, traced in outlines))
             outlines = [pair for pair in outlines if pair[1].work <= _EMULATOR_BUDGET]
-        return [Trial(each, inputs_for(o, seed), o, True) for each, o in outlines]
+        return [made(each, traced, seed) for each, traced in outlines]
     if sizes:
         raise UsageError("give inputs or sizes, not both: the inputs have their sizes")
     if isinstance(inputs, str | Path):
@@ -84,14 +88,14 @@ def aimed_trials(
 
     first, tried = plain[0], [trial.sizes for trial in plain]
     search = Search(mod, first.outline, first.inputs, seed, int(budget // cost(first.outline)))
-    aimed = [Trial(first.sizes, inputs, first.outline, True, name) for name, inputs in search]
+    aimed = [replace(first, inputs=inputs, aim=name) for name, inputs in search]
     further = shapes.further_sizes(
         mod, sizes or {}, first.sizes, lambda traced: cost(traced) <= budget * _SHARE_OF_A_SIZE
     )
     for each, traced in further:
-        if each not in tried and is_valid(mod, inputs := inputs_for(traced, seed)):
+        if each not in tried and is_valid(mod, (trial := made(each, traced, seed)).inputs):
             tried.append(each)
-            aimed.append(Trial(each, inputs, traced, True, "further sizes"))
+            aimed.append(replace(trial, aim="further sizes"))
     return aimed, search.left_out
 
 

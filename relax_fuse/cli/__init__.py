@@ -10,10 +10,10 @@ from collections.abc import Sequence
 
 from relax_fuse.errors import UsageError
 
-from . import bench, build, check, explain, fuzz, reduce
+from . import bench, build, check, explain, fuzz, mutate, reduce
 
 #: Each has a `SUMMARY`, `add_arguments(parser)`, and `run(args)`, which gives the exit status.
-_COMMANDS = (check, explain, build, reduce, fuzz, bench)
+_COMMANDS = (check, explain, build, reduce, fuzz, mutate, bench)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

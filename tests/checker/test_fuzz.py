@@ -14,7 +14,7 @@ from relax_fuse.bridge.writes import Writes
 from relax_fuse.checker import driver, isolation
 from relax_fuse.checker.fuzz import campaign, fuzz
 from relax_fuse.checker.fuzz.draft import FLOATS, FP8, INTEGERS
-from relax_fuse.checker.fuzz.generate import generate, input_sets
+from relax_fuse.checker.fuzz.generate import generate, trials_of
 from relax_fuse.checker.graph import Graph
 from relax_fuse.checker.reference import evaluate
 from relax_fuse.cli import main
@@ -43,7 +43,7 @@ def test_indices_out_of_range_are_drawn_only_where_they_are_clamped(
     def tell(subject, mod, wild_integers, target):
         raise ValueError(f"{subject.out_of_range} {wild_integers}")
 
-    monkeypatch.setattr(campaign, "input_sets", lambda *_, wild_integers: wild_integers)
+    monkeypatch.setattr(campaign, "trials_of", lambda *_, wild_integers: wild_integers)
     monkeypatch.setattr(campaign, "_merged", lambda failures: failures)
     monkeypatch.setattr(campaign.Subject, "test", tell)
     main(["fuzz", "--count", "3", "--device", "emulator", "--json", *options])
@@ -59,7 +59,7 @@ def test_graphs_are_valid_and_varied():
         graph, sizes = generate(seed)
         mod = graph.module()
         assert relax.analysis.check_well_formed(mod) and not graph.stale_reads
-        inputs = input_sets(mod, sizes, seed, wild_integers=True)
+        inputs = [trial.inputs for trial in trials_of(mod, sizes, seed, wild_integers=True)]
         evaluate(mod, inputs[-1])
         extents = {extent for each in inputs for x in each for extent in x.shape}
         seen.update([*graph.ops, *(x.dtype.name for x in inputs[0]), *extents])
@@ -86,7 +86,7 @@ def test_a_seed_always_gives_the_same_graph():
     [
         pytest.param(277, "mismatch", {"matmul", "add"}, id="an epilogue runs twice"),
         pytest.param(308, "mismatch", {"not_equal", "where"}, id="float algebra"),
-        pytest.param(521, "mismatch", {"power"}, id="a power of a negative number"),
+        pytest.param(51, "mismatch", {"power"}, id="a power of a negative number"),
         pytest.param(1405, "fault: out-of-bounds write", {"matmul"}, id="a GEMV overruns"),
     ],
 )
@@ -153,7 +153,7 @@ def test_a_hang_is_a_finding():
     ("misbehave", "symptom"), [(segfault, "checker crash"), (lambda: 1 / 0, "checker error")]
 )
 def test_a_fault_of_the_checker_itself_is_no_pass(misbehave, symptom, monkeypatch):
-    monkeypatch.setattr(campaign, "input_sets", lambda *_, **__: misbehave())
+    monkeypatch.setattr(campaign, "trials_of", lambda *_, **__: misbehave())
     summary = fuzz(2, device="emulator")
     assert not summary.ok and [(g.symptom, g.seeds) for g in summary.groups] == [(symptom, [0, 1])]
 

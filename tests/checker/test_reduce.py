@@ -13,7 +13,7 @@ from tvm.relax import op
 
 import relax_fuse
 from relax_fuse import check, get_pipeline
-from relax_fuse.checker.fuzz.generate import generate, input_sets
+from relax_fuse.checker.fuzz.generate import generate, trials_of
 from relax_fuse.checker.graph import Graph
 from relax_fuse.checker.reduce import Failure, reduce
 from relax_fuse.checker.reduce.failure import Subject
@@ -181,7 +181,7 @@ def test_a_fault_that_only_the_guard_sees_is_reduced():
 def test_a_script_holds_its_module_and_inputs_exactly(seed, tmp_path):
     graph, sizes = generate(seed)
     mod, path = graph.module(), tmp_path / "script.py"
-    inputs = input_sets(mod, sizes, seed, wild_integers=True)[-1]
+    inputs = trials_of(mod, sizes, seed, wild_integers=True)[-1].inputs
     finding = Finding("fused", "error", 'a message with\n"""quotes""" \\ {and} lines', {})
     write_script(Failure(mod, inputs, resolve_target(None), finding), FUSED, path)
     assert tvm_ffi.structural_equal(load_module(path), mod)

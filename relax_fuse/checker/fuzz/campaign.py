@@ -23,7 +23,7 @@ from ..reduce.failure import Failure, Subject
 from ..reduce.script import destination, write_script
 from ..reduce.shrink import shrink
 from ..workers import Lost, run_tasks
-from .generate import generate, input_sets
+from .generate import generate, trials_of
 from .summary import FailureGroup, Summary
 
 DEFAULT_TIMEOUT, DEFAULT_REDUCTIONS = 120.0, 12
@@ -81,7 +81,7 @@ class _Campaign:
         graph, sizes = generate(seed)
         mod = graph.module()
         subject = self._subject(seed)
-        inputs = input_sets(mod, sizes, seed, wild_integers=subject.out_of_range == "clamp")
+        inputs = trials_of(mod, sizes, seed, wild_integers=subject.out_of_range == "clamp")
         return graph, *subject.test(mod, inputs, self.targets[seed % len(self.targets)])
 
     def _subject(self, seed: int) -> Subject:
@@ -136,7 +136,8 @@ def fuzz(
 
     failures: list[FailureGroup] = []
     for each, verdict in _verdicts(campaign, range(seed, seed + count), jobs):
-        if group := _lost(each, verdict) if isinstance(verdict, Lost) else _tally(summary, verdict):
+        is_lost = isinstance(verdict, Lost)
+        if group := _lost(each, verdict) if is_lost else _tally(summary, each, verdict):
             failures.append(group)
         summary.checked, summary.failed = summary.checked + 1, len(failures)
         news = f"\nseed {each}: {group.symptom}" if group else ""
@@ -198,11 +199,12 @@ def _prepare(campaign: _Campaign) -> None:
         )
 
 
-def _tally(summary: Summary, verdict: _Verdict) -> FailureGroup | None:
+def _tally(summary: Summary, seed: int, verdict: _Verdict) -> FailureGroup | None:
     summary.ops.update(set(verdict.ops))
     summary.kernels.update(verdict.kernels)
     summary.targets[verdict.target] += 1
     summary.undecided += not verdict.is_decided
+    summary.undecided_seeds += [] if verdict.is_decided else [seed]
     summary.unchanged += verdict.is_unchanged
     return verdict.group
 

@@ -5,19 +5,20 @@ from __future__ import annotations
 import random
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import tvm
 from tvm import relax
 
 from ..graph import Graph, Node
-from ..inputs import make_inputs
 from ..reference.bounds import is_float, limits
+from ..shapes import outline_at
+from ..trials import Trial, aimed_trials, made
 from . import attention, contractions, elementwise, indexing, views
 from .draft import MOVES, Draft, Move, Unsuitable
 from .in_place import write_in_place
 
+_AIM = 1 / 16
 _FLOAT_EDGES = (np.nan, np.inf, -np.inf, 0.0, -0.0, 0.5, -1.5, 2.5, 300.0, -6e4, 1e-7, 1e20)
 
 
@@ -103,16 +104,19 @@ def _grouped(d: Draft, nodes: Sequence[Node]) -> list[Node]:
     return [replace(n, group="group") if begin <= at < end else n for at, n in enumerate(nodes)]
 
 
-def input_sets(
+def trials_of(
     mod: tvm.IRModule, sizes: Sequence[dict[str, int]], seed: int, *, wild_integers: bool
-) -> list[list[Any]]:
-    """Plain inputs at each of `sizes`, and then ones with NaN, infinities and the like in them.
+) -> list[Trial]:
+    """Plain inputs at each of `sizes`, aimed ones, and last ones with all sorts of edges at once.
 
     `wild_integers` also gives indices that are negative or out of range, and divisors of zero.
     """
-    plain = [make_inputs(mod, each, seed=seed) for each in sizes]
+    plain = [made(each, outline_at(mod, each), seed) for each in sizes]
+    # The emulator's budget on any device, so that a seed gives the same inputs everywhere.
+    aimed, _ = aimed_trials(mod, plain, None, seed, "emulator", _AIM)
     rng = np.random.default_rng(seed)
-    return [*plain, [_with_edges(rng, array, wild_integers) for array in plain[0]]]
+    edges = [_with_edges(rng, array, wild_integers) for array in plain[0].inputs]
+    return [*plain, *aimed, replace(plain[0], inputs=edges, aim="edges")]
 
 
 def _with_edges(rng: np.random.Generator, array: np.ndarray, wild_integers: bool) -> np.ndarray:

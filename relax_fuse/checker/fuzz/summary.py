@@ -7,6 +7,10 @@ from collections import Counter
 from dataclasses import asdict, dataclass, field
 
 
+def _some(seeds: list[int]) -> str:
+    return ", ".join(map(str, seeds[:8])) + (", ..." if len(seeds) > 8 else "")
+
+
 @dataclass
 class FailureGroup:
     """Failures that look alike. `message`, `ops` and `script` are those of the smallest."""
@@ -26,9 +30,8 @@ class FailureGroup:
         return self.symptom.split()[1].rstrip(":") in ("mismatch", "bits", "fault")
 
     def __str__(self) -> str:
-        seeds = ", ".join(map(str, self.seeds[:8])) + (", ..." if len(self.seeds) > 8 else "")
         lines = [f"{self.symptom} ({len(self.seeds)} graph{'s' * (len(self.seeds) > 1)})"]
-        lines += [f"seeds: {seeds}", self.message]
+        lines += [f"seeds: {_some(self.seeds)}", self.message]
         if self.in_pass:
             lines.append(f"pass: {self.in_pass}")
         if self.ops:
@@ -45,6 +48,7 @@ class Summary:
     failed: int = 0
     #: Graphs that passed, but in which a fault could have hidden within the rounding errors.
     undecided: int = 0
+    undecided_seeds: list[int] = field(default_factory=list)
     #: Graphs that the passes under test left as they were.
     unchanged: int = 0
     seconds: float = 0.0
@@ -70,6 +74,8 @@ class Summary:
                 lines.append(f"{name}: {', '.join(f'{n} {k}' for k, n in counts.most_common())}")
         if self.unchanged:
             lines.append(f"{self.pipeline} left {self.unchanged} of the graphs as they were")
+        if self.undecided:
+            lines.append(f"undecided: seeds {_some(sorted(self.undecided_seeds))}")
         if self.ok:
             return "\n".join([*lines, f"PASS: no graph failed; {self.undecided} undecided"])
         return "\n".join([*lines, f"FAIL: {self.failed} failed, in {len(self.groups)} group(s)"])

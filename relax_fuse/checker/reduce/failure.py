@@ -12,6 +12,7 @@ from tvm.target import Target
 
 from ..driver import screen
 from ..result import Finding, Result
+from ..trials import Trial
 
 # What is in brackets or quotes, and words with a digit or an underscore in them.
 _PARTICULARS = r"""\(.*\)|\[.*\]|'.*'|".*"|-?\b\w*[\d_]\w*"""
@@ -58,7 +59,7 @@ class Subject:
     def test(
         self,
         mod: tvm.IRModule,
-        input_sets: Sequence[Sequence[Any]],
+        input_sets: Sequence[Sequence[Any] | Trial],
         target: Target,
         lean: bool = True,
     ) -> tuple[Result, Failure | None]:
@@ -79,7 +80,9 @@ class Subject:
         finding = next((f for f in result.findings if f.program != "unfused"), result.findings[0])
         statuses = [row.status for row in result.rows if row.program == finding.program]
         failing = 0 if finding.kind == "guard" else statuses.index(finding.kind)
-        return result, Failure(mod, input_sets[failing], target, finding)
+        inputs = input_sets[failing]
+        inputs = inputs.inputs if isinstance(inputs, Trial) else inputs
+        return result, Failure(mod, inputs, target, finding)
 
     def diagnosed(self, failure: Failure) -> Failure:
         """`failure` with its first wrong pass and kernel, which take too long for each try."""
