@@ -32,12 +32,15 @@ def InlineFunctions() -> Pass:
 
 
 def _matching_parameters(func: relax.Function) -> relax.Function:
-    matches = [
-        relax.MatchCast(relax.Var(param.name, param.ty), param, param.ty)
+    """The body reads the matched variables, so that all of its types speak of the same symbols."""
+    given = {
+        param: relax.Var(param.name, param.ty)
         for param in func.params
         if relax.analysis.definable_tir_vars_in_type(param.ty)
-    ]
-    if not matches:
+    }
+    if not given:
         return func
+    matches = [relax.MatchCast(param, new, param.ty) for param, new in given.items()]
+    params = [given.get(param, param) for param in func.params]
     body = relax.SeqExpr([relax.BindingBlock(matches), *func.body.blocks], func.body.body)
-    return relax.Function(func.params, body, func.ret_ty, func.is_pure, func.attrs, func.span)
+    return relax.Function(params, body, func.ret_ty, func.is_pure, func.attrs, func.span)

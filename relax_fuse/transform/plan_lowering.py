@@ -45,6 +45,12 @@ class PlanLowering:
     def _collectives(self) -> CollectiveCalls:
         return CollectiveCalls(self.mod, self.plan.steps, self.capacities, self._bind, self._fetch)
 
+    @functools.cached_property
+    def _writes(self) -> bool:
+        kept = (step.binding.value for step in self.plan.steps if isinstance(step, Kept))
+        in_place = tvm.ir.Op.get("relax.call_tir_inplace")
+        return any(isinstance(call, relax.Call) and call.op == in_place for call in kept)
+
     def _step(self, step: Step) -> None:
         if isinstance(step, Kernel | Linked) and not self.is_branch:
             refuse_known_bad_indices(step if isinstance(step, Kernel) else step.kernel)
@@ -58,7 +64,7 @@ class PlanLowering:
             case Exchange():
                 self._define(self._collectives.move(step), step.outputs)
             case Named():
-                self._bindings.append(relax.VarBinding(step.var, self._expr(step.value)))
+                self._name(step.var, self._expr(step.value))
             case Branch():
                 sides = (replace(self, plan=x, is_branch=True) for x in (step.then, step.otherwise))
                 choice = relax.If(step.condition, *(side.body() for side in sides))
@@ -68,6 +74,15 @@ class PlanLowering:
                 self._bindings.append(relax.VarBinding(step.binding.var, copy))
             case Kept():
                 self._bindings.append(step.binding)
+
+    def _name(self, var: relax.Var, expr: relax.Expr) -> None:
+        """We simplify extents, such as max(n, 0), that TVM cannot. An in-place call minds."""
+        is_unproven = (
+            self._writes and isinstance(expr, relax.Var) and not var.ty.is_base_of(expr.ty)
+        )
+        self._bindings.append(
+            relax.MatchCast(var, expr, var.ty) if is_unproven else relax.VarBinding(var, expr)
+        )
 
     def _define(self, call: relax.Expr, outputs: Sequence[Tensor]) -> None:
         result = self._bind(outputs[0].name, call)

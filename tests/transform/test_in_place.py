@@ -68,6 +68,35 @@ def test_a_copy_is_kept_if_either_side_is_written(device, pipeline):
     np.testing.assert_array_equal(results, [x, *expected])
 
 
+@I.ir_module
+class AnyLength:
+    @T.prim_func(private=True, s_tir=True)
+    def increment(handle: T.handle):
+        n = T.int64()
+        x = T.match_buffer(handle, (n,), "float32")
+        for i in range(n):
+            x[i] = x[i] + T.float32(1)
+
+
+def of_a_slices_extent(x):
+    """That is max(n, 0), which TVM cannot always prove to be n."""
+    extent = tvm.tirx.max(x.ty.shape[0], 0)
+    return bind(op.broadcast_to(x, relax.ShapeExpr([extent])))
+
+
+@pytest.mark.parametrize(
+    ("copy", "primitive"), [(flipped_twice, True), (of_a_slices_extent, False)]
+)
+def test_a_written_tensor_keeps_the_symbolic_type_that_its_call_states(device, copy, primitive):
+    def graph(x):
+        kept, kernel = bind(op.abs(x)), added(AnyLength["increment"], "increment")
+        written = copy(kept)
+        return kept + op.call_tir_inplace(kernel, relax.Tuple([written]), [0], written.ty)
+
+    mod, x = module(graph, (("n",), "float32"), primitive=primitive), uniform(5)
+    np.testing.assert_array_equal(relax_fuse.run(mod, [x], device=device), abs(x) + (abs(x) + 1))
+
+
 def test_a_written_constant_is_the_same_at_the_next_call(device):
     def graph(x):
         counting, square = np.arange(8, dtype="float32"), np.zeros((2, 4), "float32")
