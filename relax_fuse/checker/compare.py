@@ -101,6 +101,15 @@ def vague(expected: Bounded) -> Array:
     return np.asarray(expected.radius > np.maximum(far, floor))
 
 
+def _is_spot_on(actual: Array, expected: Bounded) -> Array:
+    """Which elements are the reference's own to the last place, and so right whatever else is."""
+    got = Bounded.exactly(actual, expected.dtype).value
+    if not is_float(expected.dtype):
+        return np.asarray(got == expected.value)
+    is_same = (got == expected.value) | (np.isnan(got) & np.isnan(expected.value))
+    return np.asarray(is_same | (np.abs(got - expected.value) <= ulp(got, expected.dtype)))
+
+
 def _compare_values(name: str, actual: Array, expected: Bounded) -> Comparison:
     wrong = outside(actual, expected)
     error = np.abs(actual.astype("float64") - expected.value.astype("float64"))
@@ -109,6 +118,9 @@ def _compare_values(name: str, actual: Array, expected: Bounded) -> Comparison:
     share = np.where(error > 0, error / expected.radius, 0.0)
     share = np.where(np.isnan(share), np.inf, share)
     judged = wrong | ~vague(expected)
+    # Only if all are, since the zeros of a rectifier say nothing of the elements between them.
+    if not judged.all() and (judged | _is_spot_on(actual, expected)).all():
+        judged = np.ones_like(judged)
     is_known = judged.any() or not actual.size
     if is_known and expected.unspecified is not None:
         judged = judged | expected.unspecified

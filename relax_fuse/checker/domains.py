@@ -62,6 +62,8 @@ class Domain:
     span: Span | None = None
     # The number of terms in the matrix product of which this is the weight.
     fan_in: int = 1
+    # How many of its elements may be multiplied together.
+    factors: int = 1
 
 
 @dataclass
@@ -221,6 +223,7 @@ def _pass_needs(analysis: _Analysis, step: Step, carried: list[Bounded]) -> None
             domain.needs |= result.needs if copies else result.needs & Need.DISTINCT
             if copies:
                 domain.fan_in = max(domain.fan_in, result.fan_in)
+                domain.factors = max(domain.factors, result.factors)
             elif step.op in _KEEPS_SIGN and result.needs & (Need.POSITIVE | Need.NOT_ZERO):
                 is_square = step.op == "multiply" and step.operands[0] is step.operands[1]
                 domain.needs |= Need.NOTHING if is_square else Need.POSITIVE
@@ -245,7 +248,10 @@ def _own_needs(analysis: _Analysis, step: Step) -> None:
             analysis.of(x).needs |= Need.NOT_ZERO
     elif step.op in _OPERAND_NEEDS:
         position, need = _OPERAND_NEEDS[step.op]
-        analysis.of(step.operands[position]).needs |= need
+        domain = analysis.of(operand := step.operands[position])
+        domain.needs |= need
+        if step.op == "prod":
+            domain.factors = operand.value.size // max(step.result.value.size, 1)
     elif step.op == "power" and all(isinstance(x, Bounded) for x in step.operands):
         base, exponent = step.operands
         if exponent in analysis.variable or np.any(exponent.value % 1):

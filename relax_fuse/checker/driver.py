@@ -32,7 +32,7 @@ from .ranks import pooled
 from .reference import Step, Trace
 from .reference.steps import Deferred
 from .reference.trees import leaves
-from .result import Finding, Result, Row
+from .result import NEVER_FINITE, Finding, Result, Row
 from .strays import stray_index
 from .trials import Trial, aimed_trials, given, trials_for
 
@@ -179,7 +179,7 @@ class _Checker:
         self, name: str, run: Run, judged: Judgement | None, outcome: Outcome, trial: Trial
     ) -> None:
         outputs, fault = (judged.comparisons, judged.followed.fault) if judged else ((), None)
-        if trial.is_made:
+        if trial.is_made and trial.aim != NEVER_FINITE:
             outputs = tuple(map(_undecided_if_blank, outputs))
         if fault and all(output.ok for output in outputs):
             outputs = (fault.comparison, *outputs)

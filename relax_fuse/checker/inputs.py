@@ -35,7 +35,9 @@ def _reals(rng: np.random.Generator, shape: tuple[int, ...], domain: Domain, dty
     if Need.ABOVE_ONE in needs:
         return rng.uniform(1.25, 4, shape)
     if Need.NEAR_ONE in needs:
-        sizes = np.exp(rng.uniform(-0.25, 0.25, shape))
+        # No order of the factors should leave float32's range.
+        spread = min(0.25, 64 / max(domain.factors, 1))
+        sizes = np.exp(rng.uniform(-spread, spread, shape))
     elif Need.BELOW_ONE in needs:
         sizes = rng.uniform(0.05, 0.85, shape)
     elif needs & (Need.POSITIVE | Need.NOT_ZERO):
@@ -61,8 +63,10 @@ def _distinct(rng: np.random.Generator, least: Array, greatest: Array) -> Array:
     if least.size <= count:
         spare = least.size == 1 and count > 1
         return least + spare + rng.choice(count - spare, shape, replace=False)
-    # Distinct along every axis that is short enough.
-    offsets = np.sum(np.meshgrid(*map(rng.permutation, shape), indexing="ij"), axis=0)
+    # Distinct along every axis that is short enough. Along another, the surplus all goes to one
+    # place, since any of its updates may win there and the rest should still be judged.
+    orders = (np.minimum(rng.permutation(extent), count - 1) for extent in shape)
+    offsets = np.sum(np.meshgrid(*orders, indexing="ij"), axis=0)
     return least + rng.permutation(count)[offsets % count]
 
 

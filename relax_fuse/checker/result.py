@@ -15,6 +15,8 @@ from .localise import Culprit
 from .tracebacks import without_plumbing
 
 _MOST_BRANCHES = 6
+#: The aims that may decide an output of which the plain inputs say nothing. Others can only fail.
+SECOND_TRY, NEVER_FINITE = "new draws", "a result that no input makes finite"
 
 
 @dataclass(frozen=True)
@@ -91,11 +93,15 @@ class Result:
     @property
     def decided(self) -> bool:
         """False if most elements of some output, over all sets of inputs, could hide a fault."""
-        margins = Counter[tuple[str, str]]()
-        for row in (row for row in self.rows if not row.aim):
+        margins, retried = Counter[tuple[str, str]](), set()
+        for row in self.rows:
             for output in row.outputs:
-                margins[row.program, output.output] += output.size - 2 * output.undecided
-        return min(margins.values(), default=0) >= 0 or bool(self.findings)
+                margin = output.size - 2 * output.undecided
+                if not row.aim:
+                    margins[row.program, output.output] += margin
+                elif row.aim in (SECOND_TRY, NEVER_FINITE) and margin > 0:
+                    retried.add((row.program, output.output))
+        return all(margins[key] >= 0 or key in retried for key in margins) or bool(self.findings)
 
     @property
     def verdict(self) -> str:
@@ -150,7 +156,8 @@ class Result:
         # A fault that plain inputs show would fill a row for each aim.
         failed = {finding.aim for finding in self.findings}
         for row in self.rows:
-            if row.aim and not (row.is_wrong and row.aim in failed):
+            is_deciding = row.aim in ("", SECOND_TRY, NEVER_FINITE)
+            if not is_deciding and not (row.is_wrong and row.aim in failed):
                 continue
             error = _greatest(output.max_error for output in row.outputs)
             share = _greatest(output.share_of_bound for output in row.outputs)

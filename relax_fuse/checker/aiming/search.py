@@ -12,6 +12,7 @@ import tvm
 
 from relax_fuse.errors import UsageError
 
+from ..compare import vague
 from ..domains import Domain, dependents, find_domains
 from ..inputs import fill
 from ..outline import Outline
@@ -19,8 +20,10 @@ from ..reference import Bounded, Step
 from ..reference.bounds import Array
 from ..reference.interpreter import Interpreter, as_value
 from ..reference.trees import leaves, map_leaves
+from ..result import NEVER_FINITE, SECOND_TRY
 from ..strays import stray_index
 from . import variations
+from .blanks import are_forced, is_blank
 from .cases import Case, Place, cases_of, placed
 from .thresholds import find_thresholds
 from .variations import Input, Variation, one_sided, planting, scaled, shifted
@@ -53,6 +56,11 @@ _AS_NEEDED: tuple[tuple[str, Variation], ...] = (
 # Inputs that vary together may cancel, as in a - b. So then each varies alone.
 _ALONE = (("negative values", one_sided(-128)), ("positive values", one_sided(128)))
 _MOST_ALONE = 4
+# For a result that the plain inputs leave unjudged: new draws, and if it is blank, these of them.
+_DRAWS = 4
+_RESCUES = (*map(scaled, (2**-2, 2**-6, 2**-12)), *map(one_sided, (1, -1, 16, -16, 1024, -1024)))
+# A result of no more elements may be vague by bad luck, as when a sum cancels.
+_FEW = 16
 
 
 @dataclass(frozen=True)
@@ -60,6 +68,7 @@ class _Run:
     inputs: list[Any]
     held: tuple[Any, ...]
     steps: list[Step]
+    results: list[Bounded]
     #: The share of the results' elements that are finite.
     finite: float
 
@@ -74,6 +83,11 @@ def _may_stray(step: Step) -> bool:
         return bool(stray_index(step))
     ends = (lambda x: replace(x, value=x.lo), lambda x: replace(x, value=x.hi))
     return any(stray_index(replace(step, operands=map_leaves(end, step.operands))) for end in ends)
+
+
+def _is_unjudged(x: Bounded) -> bool:
+    with np.errstate(all="ignore"):
+        return is_blank(x) or 2 * int(np.count_nonzero(vague(x))) > x.value.size
 
 
 def is_valid(mod: tvm.IRModule, inputs: Sequence[Any]) -> bool:
@@ -107,6 +121,7 @@ class Search:
         if (plain := self._run(self._plain)) is None:
             return
         self._survey(plain)
+        yield from self._second_tries(plain)
         yield from self._kept("negative indices", self._with_negative_indices())
         for aim, variation in _ALWAYS:
             yield from self._always(aim, variation)
@@ -132,6 +147,38 @@ class Search:
             feeding = frozenset[int]().union(*(sources.get(x, ()) for x in leaves(step.operands)))
             self._sources[place(step)] = feeding
             sources |= dict.fromkeys(leaves(step.result), feeding)
+
+    def _second_tries(self, plain: _Run) -> Iterator[tuple[str, list[Any]]]:
+        """Inputs that judge a result of which the plain ones say nothing."""
+        blank = {at for at, x in enumerate(plain.results) if is_blank(x)}
+        small = {at for at, x in enumerate(plain.results) if x.value.size <= _FEW}
+        wanted = blank | {at for at in small if _is_unjudged(plain.results[at])}
+        runs = []
+        for variation in (*[None] * _DRAWS, *_RESCUES):
+            wanted &= blank if variation else wanted
+            if wanted and (run := self._run(self._arranged(self._drawn(variation)))):
+                runs.append(run)
+                results = enumerate(run.results)
+                if judged := {at for at, x in results if at in wanted and not _is_unjudged(x)}:
+                    wanted -= judged
+                    yield SECOND_TRY, run.inputs
+        # A run that has just the blanks that are left speaks for them, if every other agrees.
+        if wanted and len(runs) > _DRAWS and all(self._forces(run, wanted) for run in runs):
+            for run in (plain, *runs):
+                if {at for at, x in enumerate(run.results) if is_blank(x)} == wanted:
+                    yield NEVER_FINITE, run.inputs
+                    return
+
+    def _forces(self, run: _Run, positions: Collection[int]) -> bool:
+        results = [x for at, x in enumerate(run.results) if at in positions]
+        variable = dependents(run.held, run.steps)
+        return all(map(is_blank, results)) and are_forced(results, run.steps, variable)
+
+    def _drawn(self, variation: Variation | None) -> list[Array]:
+        pairs = zip(self._inputs, leaves(self._outline.inputs), strict=True)
+        fresh = [replace(x, plain=fill(self._rng, like, x.domain)) for x, like in pairs]
+        with np.errstate(all="ignore"):
+            return [variation(x, self._rng) if variation and x.is_free else x.plain for x in fresh]
 
     def _feeding_the_unmet(self) -> set[int]:
         unmet = {place for (place, _), is_met in self._met.items() if not is_met}
@@ -210,4 +257,4 @@ class Search:
         if any(map(_may_stray, self._steps)):
             return None
         shares = [np.mean(np.isfinite(x.value) & ~x.unbounded) for x in results if x.value.size]
-        return _Run(inputs, held, list(self._steps), float(np.mean(shares or [1])))
+        return _Run(inputs, held, list(self._steps), results, float(np.mean(shares or [1])))

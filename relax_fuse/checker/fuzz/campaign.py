@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -81,8 +82,13 @@ class _Campaign:
         graph, sizes = generate(seed)
         mod = graph.module()
         subject = self._subject(seed)
-        inputs = trials_of(mod, sizes, seed, wild_integers=subject.out_of_range == "clamp")
-        return graph, *subject.test(mod, inputs, self.targets[seed % len(self.targets)])
+        target = self.targets[seed % len(self.targets)]
+        trials = partial(trials_of, mod, sizes, seed, wild_integers=subject.out_of_range == "clamp")
+        result, failure = subject.test(mod, trials(), target)
+        if not result.decided:
+            # The whole of `check`'s budget may find inputs that decide it.
+            result, failure = subject.test(mod, trials(aim=1), target)
+        return graph, result, failure
 
     def _subject(self, seed: int) -> Subject:
         clamps = self.alternates and seed % 2 == 0

@@ -105,7 +105,12 @@ def _grouped(d: Draft, nodes: Sequence[Node]) -> list[Node]:
 
 
 def trials_of(
-    mod: tvm.IRModule, sizes: Sequence[dict[str, int]], seed: int, *, wild_integers: bool
+    mod: tvm.IRModule,
+    sizes: Sequence[dict[str, int]],
+    seed: int,
+    *,
+    wild_integers: bool,
+    aim: float = _AIM,
 ) -> list[Trial]:
     """Plain inputs at each of `sizes`, aimed ones, and last ones with all sorts of edges at once.
 
@@ -113,7 +118,7 @@ def trials_of(
     """
     plain = [made(each, outline_at(mod, each), seed) for each in sizes]
     # The emulator's budget on any device, so that a seed gives the same inputs everywhere.
-    aimed, _ = aimed_trials(mod, plain, None, seed, "emulator", _AIM)
+    aimed, _ = aimed_trials(mod, plain, None, seed, "emulator", aim)
     rng = np.random.default_rng(seed)
     edges = [_with_edges(rng, array, wild_integers) for array in plain[0].inputs]
     return [*plain, *aimed, replace(plain[0], inputs=edges, aim="edges")]

@@ -110,7 +110,22 @@ def divide(a: Bounded, b: Bounded) -> Bounded:
     return quotient.anything_where(spans_zero(b))
 
 
+def _with_itself(function: Callable[[Bounded, Bounded], Bounded], x: Bounded) -> Bounded:
+    """A quotient or remainder of `x` by `x`, to which its doubt matters only at 0 and infinity."""
+    pinned = Bounded.exactly(x.value, x.dtype)
+    is_open = spans_zero(x) | (x.uncertain & (np.isinf(x.lo) | np.isinf(x.hi)))
+    return function(pinned, pinned).anything_where(is_open)
+
+
+def _compared(function: Any, a: Bounded, b: Bounded) -> Bounded:
+    if a is b:
+        return Bounded.exactly(function(a.value, a.value), "bool").anything_where(a.unbounded)
+    return at_corners(function, a, b, dtype="bool")
+
+
 def _remainder(whole: Callable[[Array], Array], exact: Any, a: Bounded, b: Bounded) -> Bounded:
+    if a is b and not a.is_exact:
+        return _with_itself(partial(_remainder, whole, exact), a)
     if not is_float(a.dtype):
         return _erratic(exact, a, b).anything_where(b.value == 0)
     result = Bounded.exactly(exact(a.value, b.value), a.dtype)
@@ -127,6 +142,8 @@ def _remainder(whole: Callable[[Array], Array], exact: Any, a: Bounded, b: Bound
 
 @pointwise("floor_divide")
 def _floor_divide(site: Site, a: Bounded, b: Bounded) -> Bounded:
+    if a is b and not a.is_exact:
+        return _with_itself(partial(_floor_divide, site), a)
     if not is_float(a.dtype):
         return _erratic(np.floor_divide, a, b)
     quotient = at_corners(np.floor_divide, a, b)
@@ -154,6 +171,8 @@ def _not(x: Bounded) -> Bounded:
 
 
 def _equal(a: Bounded, b: Bounded) -> Bounded:
+    if a is b:
+        return _compared(np.equal, a, b)
     overlap = (a.lo <= b.hi) & (b.lo <= a.hi) & (a.uncertain | b.uncertain)
     return Bounded.exactly(a.value == b.value, "bool").anything_where(overlap)
 
@@ -201,10 +220,10 @@ OPERATORS: dict[str, Callable[..., Bounded]] = {
     "nn.relu": lambda x: maximum(x, Bounded.exactly(0, x.dtype)),
     "equal": _equal,
     "not_equal": lambda a, b: _not(_equal(a, b)),
-    "less": partial(at_corners, np.less, dtype="bool"),
-    "less_equal": partial(at_corners, np.less_equal, dtype="bool"),
-    "greater": partial(at_corners, np.greater, dtype="bool"),
-    "greater_equal": partial(at_corners, np.greater_equal, dtype="bool"),
+    "less": partial(_compared, np.less),
+    "less_equal": partial(_compared, np.less_equal),
+    "greater": partial(_compared, np.greater),
+    "greater_equal": partial(_compared, np.greater_equal),
     "isnan": partial(_classify, np.isnan),
     "isinf": partial(_classify, np.isinf),
     "isfinite": partial(_classify, np.isfinite),

@@ -12,6 +12,8 @@ from .bounds import Bounded, epsilon
 from .movement import axes_of
 from .reductions import (
     Axes,
+    count,
+    less_itself,
     mean_of,
     not_negative,
     step,
@@ -40,6 +42,8 @@ def _softmax(site: Site, x: Bounded) -> Bounded:
 @normalise("nn.log_softmax")
 def _log_softmax(site: Site, x: Bounded) -> Bounded:
     axis = int(site.attrs.axis)
+    if x.shape[axis] == 1:
+        return less_itself(x).widened(functions.function_error("float32"))
     below = shifted(x, axis)
     log_total = functions.log(step(total(functions.exp(below), (axis,))))
     return subtract(below, log_total.widened(functions.function_error("float32")))
@@ -57,6 +61,8 @@ def _widened_dtype(x: Bounded) -> Bounded:
 
 def _standardised(site: Site, x: Bounded, axes: Axes) -> Bounded:
     x = _widened_dtype(x)
+    if count(x, axes) == 1 and float(site.attrs.epsilon) > 0:
+        return replace(less_itself(x).either_zero(), dtype=site.dtype)
     variance = variance_of(x, axes)
     deviation = step(subtract(x, mean_of(x, axes)))
     return replace(multiply(deviation, _inverse_root(variance, site)), dtype=site.dtype)

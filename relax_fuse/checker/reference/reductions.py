@@ -39,7 +39,7 @@ def _with_rounding(total: Bounded, size: Array, terms: Any, eps: float) -> Bound
     return total.widened(error * eps / 2 + flushed).anything_where(size > FLOAT32_MAX)
 
 
-def _count(x: Bounded, axes: Axes) -> int:
+def count(x: Bounded, axes: Axes) -> int:
     return x.value.size if axes is None else math.prod(x.shape[a] for a in axes)
 
 
@@ -54,7 +54,7 @@ def add_up(fold: Callable[[Array], Any], x: Bounded, terms: Any, eps: float = 0.
 
 
 def total(x: Bounded, axes: Axes, keepdims: bool = True) -> Bounded:
-    return add_up(lambda v: np.sum(v, axes, keepdims=keepdims), x, _count(x, axes))
+    return add_up(lambda v: np.sum(v, axes, keepdims=keepdims), x, count(x, axes))
 
 
 def step(x: Bounded) -> Bounded:
@@ -65,14 +65,22 @@ def step(x: Bounded) -> Bounded:
 
 
 def mean_of(x: Bounded, axes: Axes, keepdims: bool = True) -> Bounded:
-    return divide(total(x, axes, keepdims), Bounded.exactly(_count(x, axes), x.dtype))
+    return divide(total(x, axes, keepdims), Bounded.exactly(count(x, axes), x.dtype))
 
 
 def not_negative(x: Bounded) -> Bounded:
     return replace(x, lo=np.where(x.unbounded, x.lo, np.maximum(x.lo, 0)))
 
 
+def less_itself(x: Bounded) -> Bounded:
+    """A lone element is its own mean and its own maximum, however uncertain it is."""
+    may_overflow = x.uncertain & (np.isinf(x.lo) | np.isinf(x.hi))
+    return Bounded.exactly(x.value - x.value, x.dtype).anything_where(may_overflow)
+
+
 def variance_of(x: Bounded, axes: Axes, keepdims: bool = True) -> Bounded:
+    if is_float(x.dtype) and count(x, axes) == 1:
+        return less_itself(x).map(lambda v: np.sum(v, axes, keepdims=keepdims))
     deviation = step(subtract(x, step(step(mean_of(x, axes)))))
     variance = step(mean_of(step(square(deviation)), axes, keepdims))
     return not_negative(variance) if is_float(x.dtype) else variance
@@ -98,7 +106,7 @@ def _multiply_up(fold: Callable[[Array], Any], x: Bounded, terms: Any, eps: floa
 
 def _product(x: Bounded, axes: Axes, keepdims: bool) -> Bounded:
     eps = wide_epsilon(x.dtype)
-    return _multiply_up(lambda v: np.prod(v, axes, keepdims=keepdims), x, _count(x, axes), eps)
+    return _multiply_up(lambda v: np.prod(v, axes, keepdims=keepdims), x, count(x, axes), eps)
 
 
 def _standard_deviation(x: Bounded, axes: Axes, keepdims: bool) -> Bounded:

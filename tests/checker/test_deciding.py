@@ -1,0 +1,84 @@
+"""Right programs that wide bounds or unlucky inputs would leave UNDECIDED."""
+
+import numpy as np
+import pytest
+from support.graphs import bind, module
+from tvm import relax
+from tvm.relax import op
+
+from relax_fuse import check
+from relax_fuse.checker.compare import compare, vague
+from relax_fuse.checker.inputs import make_inputs
+from relax_fuse.checker.reference import Bounded, enclose
+from relax_fuse.checker.result import NEVER_FINITE, SECOND_TRY
+from relax_fuse.checker.trials import aimed_trials, trials_for
+
+c = relax.const
+X = ((8, 32), "float32")
+
+
+def deciding_aims(mod):
+    plain = trials_for(mod, None, None, 0, "emulator")
+    aims = {trial.aim for trial in aimed_trials(mod, plain, None, 0, "emulator", 1 / 16)[0]}
+    return aims & {SECOND_TRY, NEVER_FINITE}
+
+
+BLANKS = {
+    "finite": (op.exp, set()),
+    "overflow": (lambda x: op.exp(op.sum(x * x)), {SECOND_TRY}),
+    "far from its domain": (lambda x: op.log(x - c(500.0)), {SECOND_TRY}),
+    "a constant divisor": (lambda x: op.exp(x) / c(0.0) + x, {NEVER_FINITE}),
+    "a divisor that cancels": (lambda x: op.mod(x, x - x), {NEVER_FINITE}),
+    "a constant index": (lambda x: op.take(x, c(8, "int64"), 0, "nan"), {NEVER_FINITE}),
+    "a domain that is not found": (lambda x: op.acos(x - c(77.0)), set()),
+    "half of it forced": (lambda x: op.concat([x / c(0.0), op.acos(x - c(77.0))]), set()),
+}
+
+
+@pytest.mark.parametrize("name", BLANKS)
+def test_a_blank_result_gets_inputs_that_decide_it_if_any_do(name):
+    graph, aims = BLANKS[name]
+    assert deciding_aims(module(graph, X)) == aims
+
+
+@pytest.mark.parametrize("name", ["far from its domain", "a constant divisor"])
+def test_those_inputs_give_a_pass_and_are_named(name):
+    graph, (aim,) = BLANKS[name]
+    options = {"pipeline": "unfused", "device": "emulator", "isolate": False, "quiet": True}
+    result = check(module(graph, X), **options)
+    assert result.ok and f"\n{aim}  unfused" in str(result)
+    assert check(module(graph, X), aim=0, **options).verdict == "UNDECIDED"
+
+
+def lone_norm(x):
+    one = op.ones((1,), "float32")
+    return op.nn.layer_norm(op.sum(x, 1, True) * c(1e4), one, op.zeros((1,), "float32"), -1)
+
+
+@pytest.mark.parametrize(
+    "graph",
+    [
+        *(
+            lambda x, f=f: f(*[bind(op.exp(x))] * 2)
+            for f in (op.greater, op.less_equal, op.not_equal, op.mod, op.floor_divide)
+        ),
+        lone_norm,
+        lambda x: op.rsqrt(op.variance(op.sum(x, 1, True), 1) + c(1e-30)),
+    ],
+)
+def test_an_uncertain_value_is_equal_to_itself(graph):
+    mod = module(graph, X)
+    assert not vague(enclose(mod, make_inputs(mod))).any()
+
+
+def test_a_long_product_stays_in_range_in_any_order():
+    mod = module(op.prod, ((4000,), "float32"))
+    assert not vague(enclose(mod, make_inputs(mod))).any()
+
+
+def test_wide_bounds_do_not_matter_to_the_very_value_of_the_reference():
+    value = np.array([0, 0, 0, 1.5], "float32")
+    expected = Bounded.exactly(value, "float32").widened(10.0)
+    assert compare(value, expected)[0].undecided == 0
+    (other,) = compare(value * np.float32(1.01), expected)
+    assert other.ok and other.undecided == 4
