@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from typing import Literal
 
 import tvm
@@ -22,19 +23,25 @@ def entry_of(mod: tvm.IRModule, name: str = "main") -> relax.Function:
     return found[name]
 
 
+def renamed(mod: tvm.IRModule, names: Mapping[str, str]) -> tvm.IRModule:
+    """`mod` with other names for some of its functions."""
+    new = {v: tvm.ir.GlobalVar(names.get(v.name_hint, v.name_hint)) for v in mod.functions}
+    for old, var in new.items():
+        relax.expr._update_type(var, old.ty)
+    functions = {}
+    for old, function in mod.functions_items():
+        if "global_symbol" in function.attrs and old.name_hint in names:
+            function = function.with_attr("global_symbol", names[old.name_hint])
+        functions[new[old]] = tvm_ffi.structural_map(function, (tvm.ir.GlobalVar, lambda v: new[v]))
+    return tvm.IRModule(functions, mod.attrs, mod.global_infos)
+
+
 def with_entry(mod: tvm.IRModule, name: str) -> tvm.IRModule:
     """`mod` with its function `name` as `main`, and without those that this does not call."""
     entry_of(mod, name)
-    swapped = {name: "main", "main": name}
-    renamed = {v: tvm.ir.GlobalVar(swapped.get(v.name_hint, v.name_hint)) for v in mod.functions}
-    for old, new in renamed.items():
-        relax.expr._update_type(new, old.ty)
-    rename = (tvm.ir.GlobalVar, lambda var: renamed[var])
-    functions = {
-        renamed[var]: tvm_ffi.structural_map(function.without_attr("global_symbol"), rename)
-        for var, function in mod.functions_items()
-    }
-    mod = tvm.IRModule(functions, mod.attrs, mod.global_infos)
+    mod = renamed(mod, {name: "main", "main": name})
+    for var, function in list(mod.functions_items()):
+        mod[var] = function.without_attr("global_symbol")
     mod["main"] = mod["main"].with_attr("global_symbol", "main")
     return relax.transform.DeadCodeElimination(["main"])(mod)
 

@@ -11,7 +11,6 @@ import tvm_ffi
 from tvm import s_tir, tirx
 
 from relax_fuse import runner
-from relax_fuse.bridge.entry import entry_of
 from relax_fuse.bridge.walks import has_user_ops
 from relax_fuse.errors import UsageError
 from relax_fuse.runner import OUR_PIPELINES
@@ -23,6 +22,7 @@ from relax_fuse.transform.collective_limits import collectives_of
 from . import dump as dumps
 from .aiming import Branches
 from .blame import first_wrong_pass
+from .calls import with_main
 from .compare import Comparison, compare_bits
 from .evidence import Judgement, judge
 from .execution import Job, Outcome, Run, program_name
@@ -283,6 +283,8 @@ def check(
     mod: tvm.IRModule,
     inputs: Sequence[Any] | str | Path | None = None,
     *,
+    function: str | None = None,
+    calls: Sequence[str] | None = None,
     pipeline: Any = "fused",
     device: str = "auto",
     target: tvm.target.Target | str | None = None,
@@ -304,8 +306,10 @@ def check(
     module with collectives is checked by all of its ranks together, in their own processes and
     each on inputs of its own. An index out of range is bad input, unless `out_of_range` is "clamp".
     `aim` scales the budget for inputs with NaN, negative indices and the like; 0 makes none.
+    `function` is run in place of `main`, or else `calls` are made in turn, each a function's name
+    and any sizes, as in "prefill:seq_len=37". Without a `main`, every public function is called.
     """
-    entry_of(mod)
+    mod, sizes, called = with_main(mod, function, calls, sizes)
     traps(out_of_range)
     if not isinstance(seed, int) or seed < 0:
         raise UsageError(f"seed must be a whole number from 0 up, not {seed!r}")
@@ -322,7 +326,7 @@ def check(
     if dump is not None:
         jobs = {n: replace(job, dump=dumps.prepare(Path(dump) / n)) for n, job in jobs.items()}
     result = _Checker(jobs, [*trials, *aimed], isolate=isolate, timeout=timeout).run()
-    result = replace(result, not_aimed=tuple(not_aimed))
+    result = replace(result, not_aimed=tuple(not_aimed), calls=called)
     result = pooled(result, world) if world else result
     if not quiet:
         print(result)

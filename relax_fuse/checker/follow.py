@@ -21,7 +21,7 @@ import numpy as np
 
 from .compare import outside
 from .matching import Context, Match, Matcher, Reading
-from .observation import Call, Observation
+from .observation import Invocation, Observation
 from .reference import Bounded, Replay, Trace
 from .reference.bounds import Array
 from .reference.registry import Kind
@@ -82,7 +82,7 @@ class _Follower:
         self._found.expected = with_leaves(self._trace.outputs, parts)
         return self._found
 
-    def _place(self, call: Call, number: int) -> None:
+    def _place(self, call: Invocation, number: int) -> None:
         array = self._seen.contents[number]
         fits, misses = [], []
         targets: list[Bounded | None] = [*self._wanted.get(number, ())] or [None]
@@ -101,7 +101,7 @@ class _Follower:
         self._found.values.update(dict.fromkeys(known, array))
 
     def _explain(
-        self, call: Call, array: Array, target: Bounded | None
+        self, call: Invocation, array: Array, target: Bounded | None
     ) -> tuple[Match | None, list[Match]]:
         """The value that `array` fits, if any, and those that it does not."""
         misses: list[Match] = []
@@ -140,10 +140,10 @@ class _Follower:
             nearest = min(misses, key=lambda miss: miss.distance)
             self._found.fault = next(iter(nearest.faults), best)
 
-    def _first_context(self, call: Call) -> Context:
+    def _first_context(self, call: Invocation) -> Context:
         return tuple(self._meanings[number].sound[0] for number in call.read)
 
-    def _contexts(self, call: Call) -> Iterator[Context]:
+    def _contexts(self, call: Invocation) -> Iterator[Context]:
         """The ways to read a call's operands that suppose no fault, the likeliest first."""
         readings = [self._sound(number) for number in call.read]
         first = self._first_context(call)
@@ -155,7 +155,9 @@ class _Follower:
         every = itertools.chain([first], singles, itertools.product(*readings))
         return iter(dict.fromkeys(itertools.islice(every, _MOST_CONTEXTS)))
 
-    def _suspicions(self, call: Call, context: Context, only_likely: bool) -> Iterator[Context]:
+    def _suspicions(
+        self, call: Invocation, context: Context, only_likely: bool
+    ) -> Iterator[Context]:
         """`context` with one operand taken for a value that it is wrong for, then with all."""
         suspected = [
             [each for each in self._meanings[number].suspected if each.is_likely or not only_likely]
@@ -189,7 +191,7 @@ class _Follower:
         step = self._trace.steps.producers.get(x)
         return bool(step and step.kind is Kind.MOVE and all(y in of for y in leaves(step.operands)))
 
-    def _unexplained(self, call: Call, misses: list[Match]) -> _Meanings:
+    def _unexplained(self, call: Invocation, misses: list[Match]) -> _Meanings:
         """The readers of such a tensor are given what its kernel was given."""
         sound = list(map(Reading.merged, self._contexts(call)))
         passed_on = map(Reading.merged, self._suspicions(call, self._first_context(call), True))

@@ -214,7 +214,9 @@ class Matcher:
 
     def _name(self, x: Bounded) -> str:
         step = self._steps.producers.get(x)
-        return step.variable if step else "an input"
+        if step is None:
+            return "an input"
+        return step.variable if step.function == "main" else f"{step.variable} of {step.function}"
 
 
 def _nearness(array: Array, bounds: Bounded) -> tuple[float, bool]:

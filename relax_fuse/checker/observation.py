@@ -17,7 +17,7 @@ _LARGEST_COMPARED = 2**24
 
 
 @dataclass(frozen=True)
-class Call:
+class Invocation:
     """A kernel, or a function of the runtime. Tensors are numbered, anew each time they change."""
 
     name: str
@@ -29,7 +29,7 @@ class Call:
 class Observation:
     """The first numbers are those of the inputs' tensors, in order. The others have `contents`."""
 
-    calls: list[Call] = field(default_factory=list)
+    calls: list[Invocation] = field(default_factory=list)
     contents: dict[int, np.ndarray] = field(default_factory=dict)
     #: For each tensor among the outputs; None for one that no call wrote, such as a constant.
     returned: tuple[int | None, ...] = ()
@@ -113,12 +113,12 @@ class Observer:
             has_results = any(memory.number is None for memory in given.values())
             targets += [x for x, at in given.items() if not (has_results and _is_large(at.held))]
             # A cache gives back what it was handed before.
-            for holder in (x for x in arguments if type(x) is tvm_ffi.Object):
+            for holder in filter(_is_opaque, arguments):
                 self._handed[holder] = read = {**self._handed.get(holder, {}), **read}
         elif not given:
             return
         if written := [number for x in targets if (number := self._record(x)) is not None]:
-            self.observation.calls.append(Call(name, tuple(read), tuple(written)))
+            self.observation.calls.append(Invocation(name, tuple(read), tuple(written)))
 
     def _is_new(self, result: Any, given: dict[Any, _Memory]) -> bool:
         """False for another view of all of some operand, which then shares its memory."""
@@ -137,6 +137,11 @@ class Observer:
         self.observation.contents[self._count] = now
         self._count += 1
         return memory.number
+
+
+def _is_opaque(value: Any) -> bool:
+    plain = tvm_ffi.Tensor | tvm_ffi.Array | tvm_ffi.Function
+    return isinstance(value, tvm_ffi.Object) and not isinstance(value, plain)
 
 
 def _is_large(array: np.ndarray | None) -> bool:

@@ -80,6 +80,8 @@ class Result:
     not_run: tuple[str, ...] = ()
     # The passes that changed the module, less those that we put around a user's.
     passes: tuple[str, ...] = ()
+    # The functions that were called in turn, unless there was only `main` or one in its place.
+    calls: tuple[str, ...] = ()
     # Sides of a comparison, a clip or a select that no element reached.
     unreached: tuple[str, ...] = ()
     # Kinds of aimed input that a graph of this size is not given.
@@ -116,7 +118,9 @@ class Result:
 
     def __str__(self) -> str:
         device = "CPU emulator (no GPU used)" if self.device == "emulator" else "GPU"
-        lines = [f"device: {device}, compiled for {self.target}", "", *self._table(), ""]
+        lines = [f"device: {device}, compiled for {self.target}"]
+        lines += [f"calls: {', '.join(self.calls)}"] if self.calls else []
+        lines += ["", *self._table(), ""]
         for finding in self.findings:
             lines.append(str(finding))
             if finding.kind == "compile" and "  File " in (
@@ -204,6 +208,7 @@ class Result:
             "rows": [asdict(row) for row in self.rows],
             "findings": [asdict(finding) for finding in self.findings],
             "guard": [asdict(finding) for finding in self.guarded],
+            "calls": self.calls,
             "not_run": self.not_run,
             "passes": self.passes,
             "unreached": self.unreached,

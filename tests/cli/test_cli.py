@@ -9,7 +9,7 @@ import tvm
 from support.graphs import module, uniform
 from tvm import relax
 
-from relax_fuse.cli import flags, main
+from relax_fuse.cli import main
 
 
 @pytest.fixture
@@ -102,7 +102,7 @@ def test_only_a_wrong_program_exits_with_1(error, status, monkeypatch):
     def fail(_):
         raise error
 
-    monkeypatch.setattr(flags, "load_module", fail)
+    monkeypatch.setattr("relax_fuse.cli.check.load_module", fail)
     assert main(["check", "graph.py"]) == status
 
 

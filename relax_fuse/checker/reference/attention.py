@@ -1,8 +1,7 @@
 """Attention: the op, and the roundings that move when its steps are one kernel."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import replace
-from types import SimpleNamespace
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,13 +12,10 @@ from .bounds import Bounded, epsilon, is_float, rearrange
 from .norms import shifted
 from .reductions import accumulate, step, sum_of_products, total
 from .registry import Kind, Site
-from .steps import Step
+from .steps import Perform, Step, inner_step
 from .trees import leaves
 
 ATTENTION_OPS = ("nn.attention", "nn.attention_bias")
-
-#: Takes a step that has no result yet, and that result's shape. Gives the result.
-Perform = Callable[[Step, tuple[int, ...]], Bounded]
 
 
 def _product(a: Bounded, b: Bounded) -> Bounded:
@@ -50,14 +46,8 @@ def _masked(visible: Bounded, scores: Bounded) -> Bounded:
 def attend(
     perform: Perform, attrs: Any, operands: tuple[Bounded, ...], visible: Bounded | None = None
 ) -> Bounded:
-    """The op as simpler steps, each named for the op that reads its operands alike.
-
-    Operands are (batch, position, head, feature); keys and values may have fewer heads.
-    """
-
-    def do(op: str, kind: Kind, function: Any, xs: Any, shape: Any, **attrs: Any) -> Bounded:
-        inner = Step(op, "", "", SimpleNamespace(**attrs), kind, xs, None, lambda xs: function(*xs))
-        return perform(replace(inner, is_inner=True), tuple(shape))
+    """Operands are (batch, position, head, feature); keys and values may have fewer heads."""
+    do = partial(inner_step, perform)
 
     def permuted(x: Bounded, *axes: int) -> Bounded:
         def move(x: Bounded) -> Bounded:

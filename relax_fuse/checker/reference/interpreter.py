@@ -8,12 +8,10 @@ from weakref import WeakSet
 
 import numpy as np
 import tvm
-import tvm_ffi
 from tvm import relax, tirx
 
 from relax_fuse.bridge.entry import entry_of
 from relax_fuse.errors import UsageError
-from relax_fuse.threads import compiling
 
 from . import (  # noqa: F401 (they add rules)
     attention,
@@ -30,7 +28,9 @@ from . import (  # noqa: F401 (they add rules)
     windows,
 )
 from .bounds import Bounded, is_float
+from .caches import PACKED, packed_call
 from .collectives import with_all_ranks
+from .legalised import legalised
 from .numpy_ops import NUMPY_OPS
 from .primfunc import cpu_function
 from .registry import RULES, Kind, Site
@@ -163,8 +163,12 @@ class Interpreter:
             if not unsure:
                 return result
             return map_leaves(lambda x: x.anything_where(True), self._computed(result))
+        if isinstance(expr, relax.Call) and (packed := packed_call(expr)):
+            return self._packed(*packed, scope, name)
         if isinstance(expr, relax.Call) and not isinstance(expr.op, tvm.ir.Op):
             callee = self._evaluate(expr.op, scope)
+            if isinstance(callee, tirx.PrimFunc):
+                raise UsageError("the reference can run a PrimFunc only through call_tir")
             arguments = [self._evaluate(arg, scope) for arg in expr.args]
             caller, self._function = self._function, getattr(expr.op, "name_hint", self._function)
             result = self._call(callee, arguments)
@@ -175,7 +179,7 @@ class Interpreter:
         if isinstance(expr, relax.ExternFunc):
             raise UsageError(self._refusal(expr.global_symbol))
         if isinstance(expr, tirx.PrimFunc):
-            raise UsageError("the reference can run a PrimFunc only through call_tir")
+            return expr
         try:
             return symbols.number(expr, scope)
         except ValueError as error:
@@ -216,6 +220,8 @@ class Interpreter:
                 raise UsageError("the inputs fail an assertion of the module's own")
         if op in ("print", "assert_op"):
             return ()
+        if op == "null_value":
+            return None
         if op in ("call_tir", "call_tir_inplace", "call_tir_with_grad"):
             op, kind, prim_func = call.args[0].name_hint, Kind.ACCUMULATE, self._mod[call.args[0]]
             operands = self._evaluate(call.args[1], scope)
@@ -291,32 +297,26 @@ class Interpreter:
 
         return compute
 
-    @compiling()
     def _legalised(self, call: relax.Call, operands: Any, name: str) -> Any:
-        """An op without a rule means what TVM's lowering of it means."""
-        if call.op.get_attr("FLegalize") is None:
-            raise UsageError(f"the reference cannot evaluate {name} = {call.op.name}")
-        params: list[relax.Var] = []
-
-        def concrete(ty: Any, value: Any, original: Any = None) -> Any:
-            if isinstance(value, Bounded):
-                params.append(relax.Var(name, relax.TensorType(value.shape, value.dtype)))
-                return params[-1]
-            if isinstance(ty, relax.TupleType):
-                return relax.Tuple([concrete(*pair) for pair in zip(ty.fields, value, strict=True)])
-            if isinstance(ty, relax.ShapeType):
-                return relax.ShapeExpr(value)
-            return tirx.const(value, ty) if isinstance(ty, tvm.ir.PrimType) else original
-
-        args = [concrete(arg.ty, x, arg) for arg, x in zip(call.args, operands, strict=True)]
-        builder = relax.BlockBuilder()
-        with builder.function("main", params):
-            builder.emit_func_output(builder.emit(relax.Call(call.op, args, call.attrs), name))
-        lowered = relax.transform.LegalizeOps()(builder.get())
-        outer, self._mod = self._mod, lowered
+        outer, self._mod = self._mod, legalised(call, operands, name)
         try:
-            if tvm_ffi.structural_equal(lowered, builder.get()):
-                raise UsageError(f"the reference cannot evaluate {name} = {call.op.name}")
-            return self._call(_Closure(lowered["main"], {}), leaves(operands))
+            return self._call(_Closure(self._mod["main"], {}), leaves(operands))
         finally:
             self._mod = outer
+
+    def _packed(self, callee: str, args: Sequence[Any], scope: Scope, name: str) -> Any:
+        def perform(step: Step, shape: tuple[int, ...]) -> Bounded:
+            step = replace(step, variable=name, function=self._function)
+            like = Deferred.of(shape, leaves(step.operands)[0].dtype)
+            result = like if self._dry else self._result(step, like)
+            if self._observe:
+                self._observe(replace(step, result=result))
+            return result
+
+        if callee not in PACKED:
+            raise UsageError(self._refusal(callee))
+        operands = [self._evaluate(arg, scope) for arg in args]
+        try:
+            return PACKED[callee](perform, *operands)
+        except ValueError as error:
+            raise UsageError(f"cannot evaluate {name} = {callee}: {error}") from error

@@ -73,6 +73,11 @@ class OpaqueFunction(ABC):
     ) -> list[Array]:
         """The `outputs` for `values` in place of `operands`; if `wide`, computed in float64."""
 
+    def in_float64(self, operands: Sequence[Any], outputs: Sequence[int]) -> list[Array]:
+        """The `outputs` among `operands` after a call, with no bounds."""
+        values = [x.value if isinstance(x, Bounded) else x for x in operands]
+        return self._run(True, operands, values, outputs)
+
     def __call__(self, operands: Sequence[Any], outputs: Sequence[int]) -> list[Bounded]:
         """The contents of the `outputs` among `operands` after a call."""
         rng = np.random.default_rng(0)

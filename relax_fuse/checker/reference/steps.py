@@ -1,7 +1,8 @@
 """One op of a run, and how its result is rounded."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -61,3 +62,23 @@ class Step:
     def refusal(self, error: Exception) -> UsageError:
         shapes = ", ".join(str(x.shape) for x in leaves(self.operands))
         return UsageError(f"cannot evaluate {self.variable} = {self.op} of {shapes}: {error}")
+
+
+#: Takes a step that has no result yet, and that result's shape. Gives the result.
+Perform = Callable[[Step, tuple[int, ...]], Bounded]
+
+
+def inner_step(
+    perform: Perform,
+    op: str,
+    kind: Kind,
+    function: Callable[..., Bounded],
+    operands: tuple[Bounded, ...],
+    shape: Sequence[int],
+    **attrs: Any,
+) -> Bounded:
+    """`function` of `operands`. `op` and `attrs` are those of an op that reads them alike."""
+    step = Step(
+        op, "", "", SimpleNamespace(**attrs), kind, operands, None, lambda xs: function(*xs)
+    )
+    return perform(replace(step, is_inner=True), tuple(shape))
