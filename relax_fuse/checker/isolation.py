@@ -6,11 +6,6 @@ import threading
 import time
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
-
-import tvm
-import tvm_ffi
-from tvm import relax
 
 from relax_fuse.errors import UsageError
 from relax_fuse.target.hardware import default_sm_count
@@ -60,20 +55,6 @@ def _in_fork(job: Job, timeout: float) -> Outcome:
         worker.stop()
 
 
-def _without_empty_constants(mod: tvm.IRModule) -> tvm.IRModule:
-    """TVM writes such a constant, but cannot read it back."""
-
-    def as_op(constant: Any) -> Any:
-        is_empty = isinstance(constant.value, tvm.runtime.Tensor) and 0 in constant.value.shape
-        return relax.op.zeros(constant.ty.shape, constant.ty.dtype) if is_empty else constant
-
-    portable = mod.clone()
-    for name, func in mod.functions_items():
-        if isinstance(func, relax.Function):
-            portable[name] = tvm_ffi.structural_map(func, (tvm.ir.GenericConst, as_op))
-    return relax.transform.Normalize()(portable)
-
-
 class _GpuJobs:
     """CUDA does not survive a fork, so they go to a fresh interpreter, kept until one fails."""
 
@@ -98,7 +79,7 @@ class _GpuJobs:
         with self._in_use:
             self._worker = self._worker or Worker(_answer, fresh=True)
             try:
-                self._worker.send(replace(job, mod=_without_empty_constants(job.mod)))
+                self._worker.send(job)
                 outcome = outcome_of(_listen(self._worker, timeout))
             except BaseException:
                 self._stop()

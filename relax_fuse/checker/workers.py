@@ -24,6 +24,8 @@ from typing import Any, NoReturn, TypeVar
 
 from relax_fuse.threads import fork
 
+from . import parcels
+
 Task = TypeVar("Task")
 #: Gives the replies to one request.
 Work = Callable[[Any], Iterable[Any]]
@@ -81,7 +83,7 @@ class Worker:
         )
 
     def send(self, request: Any) -> None:
-        self.connection.send(request)
+        parcels.send(self.connection, request)
 
     def is_ready(self, timeout: float | None = 0) -> bool:
         """Whether it has replied or died. A child of its own may keep the pipe open after that."""
@@ -96,7 +98,7 @@ class Worker:
             raise TimeoutError
         with contextlib.suppress(EOFError, ConnectionError):
             if self.connection.poll():
-                return self.connection.recv()
+                return parcels.receive(self.connection)
         raise WorkerDied(_how_it_ended(self.stop()))
 
     def stop(self) -> int:
@@ -169,7 +171,7 @@ def reply_at_once(reply: Any) -> None:
     """For a worker's `work`, from a callback in which it cannot yield."""
     assert _parent, "only a worker can reply"
     _flush_output()
-    _parent.send(reply)
+    parcels.send(_parent, reply)
 
 
 def _serve(connection: Connection, work: Work) -> NoReturn:
@@ -177,7 +179,7 @@ def _serve(connection: Connection, work: Work) -> NoReturn:
     status, _parent = 1, connection
     try:
         while True:
-            for reply in work(connection.recv()):
+            for reply in work(parcels.receive(connection)):
                 reply_at_once(reply)
     except (EOFError, ConnectionError):
         pass  # The parent has gone.

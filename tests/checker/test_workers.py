@@ -6,9 +6,14 @@ import subprocess
 import sys
 import time
 
+import numpy as np
 import pytest
+import tvm
+from support.graphs import module, uniform
+from tvm import relax
 
 from relax_fuse.checker.workers import Lost, Worker, WorkerDied, run_tasks
+from relax_fuse.runner.arguments import to_tensor
 
 
 def test_replies_that_came_before_a_death_are_kept():
@@ -21,6 +26,20 @@ def test_replies_that_came_before_a_death_are_kept():
     assert [worker.receive(), worker.receive()] == [0, 1]
     with pytest.raises(WorkerDied, match="exited with 7"):
         worker.receive()
+
+
+def test_large_arrays_and_a_modules_weights_arrive_as_they_were():
+    weight = uniform(1025, 1024, dtype="bfloat16")
+    mod = module(lambda x: x * relax.const(weight) + relax.const(weight[0]), weight)
+    mod["main"] = mod["main"].with_attr("params", [to_tensor(weight, tvm.cpu())])
+    worker = Worker(lambda request: [request, "after"])
+    worker.send((mod, [weight.T, weight, weight[:2]]))
+    returned, arrays = worker.receive()
+    assert worker.receive() == "after"
+    worker.stop()
+    tvm.ir.assert_structural_equal(returned, mod)
+    assert [x.dtype for x in arrays] == [weight.dtype] * 3
+    assert all(map(np.array_equal, arrays, [weight.T, weight, weight[:2]]))
 
 
 def test_tasks_go_on_after_an_error_a_crash_and_a_hang():
