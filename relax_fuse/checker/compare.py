@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .reference import Bounded, scale_of
-from .reference.bounds import Array, is_float, ulp
+from .reference.bounds import Array, is_float, rearrange, ulp
 from .reference.selections import Part, pick
 
 
@@ -78,6 +78,12 @@ def outside(actual: Array, expected: Bounded) -> Array:
         # NumPy takes any byte but 0 for True, and so would the poison in an unwritten element.
         inside &= actual.view("uint8") <= 1
     return np.asarray(~inside)
+
+
+def either(actual: Array, first: Bounded, second: Bounded) -> Bounded:
+    """Of two bounds that are both right, those by which each element of `actual` is judged."""
+    is_second = outside(actual, first) & (~outside(actual, second) | np.isnan(first.value))
+    return rearrange(lambda a, b: np.where(is_second, b, a), first, second)
 
 
 def first_element(actual: Array, expected: Bounded, wrong: Array) -> Element:

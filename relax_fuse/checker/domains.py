@@ -64,6 +64,9 @@ class Domain:
     fan_in: int = 1
     # How many of its elements may be multiplied together.
     factors: int = 1
+    # The positions with which it is compared, as a length is. Any number is valid, but one outside
+    # these would mask all or nothing.
+    among: Span | None = None
 
 
 @dataclass
@@ -85,6 +88,7 @@ _KEEPS_SIGN = (
     *("add", "multiply", "divide", "maximum", "minimum", "sum", "mean", "max", "min"),
     *("matmul", "cumsum", "nn.relu", "tanh", "floor_divide"),
 )
+_ORDERINGS = ("less", "less_equal", "greater", "greater_equal")
 _PLACES = ("argmax", "argmin", "argsort", "topk")
 _OPERAND_NEEDS = {
     **dict.fromkeys(("log", "sqrt", "rsqrt"), (0, Need.POSITIVE)),
@@ -229,6 +233,20 @@ def _pass_needs(analysis: _Analysis, step: Step, carried: list[Bounded]) -> None
                 domain.needs |= Need.NOTHING if is_square else Need.POSITIVE
 
 
+def _pass_positions(analysis: _Analysis, step: Step, carried: list[Bounded]) -> None:
+    if step.prim_func is not None or len(carried) != 1 or "int" not in carried[0].dtype:
+        return
+    domain, fixed = analysis.of(carried[0]), [x for x in leaves(step.operands) if x not in carried]
+    among = next((span for x in leaves(step.result) if (span := analysis.of(x).among)), None)
+    if step.op in _ORDERINGS and fixed and fixed[0].value.size > 1:
+        least, greatest = int(fixed[0].value.min()), int(fixed[0].value.max())
+        domain.among = Span(least + 1, greatest) if least + 1 < greatest else domain.among
+    elif among and (step.kind is Kind.MOVE or step.op in ("astype", "add", "subtract")):
+        domain.among = among
+    elif among and step.op == "multiply" and fixed and (k := fixed[0].value.max(initial=0)) > 0:
+        domain.among = Span(-(-among.least // int(k)), -(-among.greatest // int(k)))
+
+
 def _steering(analysis: _Analysis, step: Step) -> list[Bounded]:
     """The operands that steer this op, or a later one."""
     if step.prim_func is not None or step.op in (*NUMPY_OPS, "tensor_to_shape"):
@@ -290,6 +308,7 @@ def find_domains(outline: Outline, *, from_the_end: bool = False) -> dict[Bounde
         with np.errstate(all="ignore"):
             _pass_spans(analysis, step, carried)
         _pass_needs(analysis, step, carried)
+        _pass_positions(analysis, step, carried)
         _own_needs(analysis, step)
         for x in _steering(analysis, step):
             analysis.of(x).needs |= Need.STEERS

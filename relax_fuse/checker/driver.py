@@ -98,6 +98,7 @@ class _Checker:
         #: Of each trial that has an index out of range, where that is an error.
         self._strays: dict[Trial, str] = {}
         self._branches = Branches()
+        self._sampled = False
 
     def run(self) -> Result:
         *_, tested = self._jobs
@@ -115,6 +116,7 @@ class _Checker:
             for name, outcome in outcomes.items():
                 if name in runs and not runs[name].failure:
                     judged = judge(trace, runs[name], judged, trial.outline.work > _JUDGED_WHOLE)
+                    self._sampled |= judged.followed.is_sampled and not trial.aim
                 else:
                     judged = None
                     trace.steps.finish_exchanges({})
@@ -140,6 +142,7 @@ class _Checker:
             not_run=() if self._findings else _not_run(list(outcomes.values())),
             passes=tuple(each.name for each in outcomes[tested].passes if not each.is_added),
             unreached=() if self._findings else self._branches.unreached,
+            sampled=self._sampled,
         )
 
     def _trace(self, job: Job) -> list[Trace]:

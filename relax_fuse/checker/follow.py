@@ -44,6 +44,7 @@ class Followed:
     values: dict[Bounded, Array] = field(default_factory=dict)
     #: Whether some tensor is wrong for every value that it may be meant for.
     has_strays: bool = False
+    is_sampled: bool = False
 
 
 @dataclass
@@ -80,6 +81,7 @@ class _Follower:
         ]
         self._trace.steps.finish_exchanges(self._matcher.settled)
         self._found.expected = with_leaves(self._trace.outputs, parts)
+        self._found.is_sampled = self._matcher.has_sampled
         return self._found
 
     def _place(self, call: Invocation, number: int) -> None:

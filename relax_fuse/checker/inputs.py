@@ -87,7 +87,7 @@ def _indices(rng: np.random.Generator, least: Array, greatest: Array) -> Array:
 def _integers(
     rng: np.random.Generator, shape: tuple[int, ...], domain: Domain, dtype: str
 ) -> Array:
-    span = domain.span or _PLAIN_INTEGERS
+    span = domain.span or domain.among or _PLAIN_INTEGERS
     # Elements that no index op reads have no limits of their own.
     least = np.where(span.greatest > 2**39, _PLAIN_INTEGERS.least, span.least)
     greatest = np.where(span.greatest > 2**39, _PLAIN_INTEGERS.greatest, span.greatest)

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from .candidates import computable, pending
-from .compare import Comparison, compare_part
+from .compare import Comparison, compare_part, either, outside
 from .reference import Bounded, Replay, Trace
 from .reference.bounds import Array
 from .reference.replay import Known, Source, stored
-from .reference.selections import Part, Selection, pick, whole
+from .reference.selections import Part, Selection, is_whole, pick, whole
 from .reference.steps import Deferred
 from .reference.trees import leaves
 from .rows import farthest, some_rows
@@ -23,7 +23,9 @@ _MOST_VAGUE = 8
 # Of the values that a kernel cannot compute from what it read: how many are tried, how far ahead.
 _MOST_PENDING, _MOST_SUMS, _MOST_SUMS_IF_SAMPLED = 256, 4, 2
 # A sample has the most rows at which no step computes more elements than this.
-_SAMPLED_ROWS, _SAMPLED_ELEMENTS = (128, 64, 32, 16, 8), 2**20
+_SAMPLED_ROWS, _SAMPLED_ELEMENTS = (128, 64, 32, 16, 8), 2**19
+# It also leaves columns out, if that helps a step to read no more elements than this.
+_SAMPLED_COLUMNS, _SAMPLED_OPERAND = (4096, 2048, 1024, 512, 256), 2**22
 # A glance at this many rows and columns tells a large tensor from most other values.
 _GLANCE = 4, 64
 
@@ -87,7 +89,7 @@ class Matcher:
     """`settled` has the values that tensors were found to stand for."""
 
     def __init__(self, trace: Trace, samples: bool, witness: Mapping[Bounded, Array]) -> None:
-        self.samples = samples
+        self.samples, self.has_sampled = samples, False
         self.settled: dict[Bounded, Source | None] = {}
         self._trace, self._steps, self._witness = trace, trace.steps, witness
         self._outputs = dict.fromkeys(leaves(trace.outputs))
@@ -100,7 +102,9 @@ class Matcher:
     @staticmethod
     def source(array: Array, x: Bounded, fits: bool = True) -> Source | None:
         is_as_recorded = fits and x.is_exact and not isinstance(x, Deferred)
-        return None if is_as_recorded else stored(array.reshape(x.shape))
+        array = array.reshape(x.shape)
+        # It may also fit by leaving hidden keys out.
+        return None if is_as_recorded and not outside(array, x).any() else stored(array)
 
     def matches(
         self, kernel: str, array: Array, context: Context, target: Bounded | None, widely: bool
@@ -177,14 +181,24 @@ class Matcher:
         return Part(replay.narrowed(x, at), at, x.shape)
 
     def _sample(self, x: Bounded, replay: Replay, array: Array | None) -> Selection:
-        if not self.samples or replay.largest(x, whole(x)) <= _SAMPLED_ELEMENTS >= x.value.size:
+        if not self.samples or not x.shape or not x.value.size:
+            return whole(x)
+        is_small = x.value.size <= _SAMPLED_ELEMENTS >= replay.largest(x, whole(x))
+        if is_small and replay.largest_operand(x, whole(x)) <= _SAMPLED_OPERAND:
             return whole(x)
         other = self._witness.get(x)
         aims = [] if array is None or other is None else [farthest(array, other)]
+        columns, read = None, replay.largest_operand(x, some_rows(x.shape, _SAMPLED_ROWS[-1]))
+        for fewer in (n for n in _SAMPLED_COLUMNS if n < x.shape[-1]):
+            if read <= _SAMPLED_OPERAND:
+                break
+            less = replay.largest_operand(x, some_rows(x.shape, _SAMPLED_ROWS[-1], fewer))
+            columns, read = (fewer, less) if less < read else (columns, read)
         for rows in _SAMPLED_ROWS:
-            at = some_rows(x.shape, rows, aims=aims)
+            at = some_rows(x.shape, rows, columns, aims)
             if replay.largest(x, at) <= _SAMPLED_ELEMENTS:
                 break
+        self.has_sampled |= not is_whole(at)
         return at
 
     def _match(
@@ -209,7 +223,9 @@ class Matcher:
         at = self._sample(x, replay, array)
         match = against(bounds := replay.bounds(x, at), at)
         if match.comparison.ok and (narrowed := replay.narrow(x, at, bounds)) is not bounds:
-            return against(narrowed, at)
+            match = against(bounds := narrowed, at)
+        if match.comparison.wrong and (other := replay.without_hidden_keys(x, at)):
+            return against(either(pick(shaped, at), bounds, other), at)
         return match
 
     def _name(self, x: Bounded) -> str:

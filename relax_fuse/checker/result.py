@@ -86,6 +86,8 @@ class Result:
     unreached: tuple[str, ...] = ()
     # Kinds of aimed input that a graph of this size is not given.
     not_aimed: tuple[str, ...] = ()
+    # Whether some tensor, an output or not, was too large to judge whole.
+    sampled: bool = False
 
     @property
     def ok(self) -> bool:
@@ -192,10 +194,11 @@ class Result:
                 "a fault could hide in an output that is nowhere finite, or "
                 "that rounding may move far; check a smaller part of the graph, or give inputs"
             )
+        where = " in a sample of each large tensor, edges included" if self.sampled else ""
         if self.pipeline == "unfused":
-            return "unfused matches the reference"
+            return f"unfused matches the reference{where}"
         bits = ", and are bit-identical" if self.identical else ""
-        return f"{self.pipeline} and unfused match the reference{bits}"
+        return f"{self.pipeline} and unfused match the reference{where}{bits}"
 
     def to_json(self) -> str:
         record = {
@@ -205,6 +208,7 @@ class Result:
             "target": self.target,
             "pipeline": self.pipeline,
             "identical": self.identical,
+            "sampled": self.sampled,
             "rows": [asdict(row) for row in self.rows],
             "findings": [asdict(finding) for finding in self.findings],
             "guard": [asdict(finding) for finding in self.guarded],

@@ -16,7 +16,12 @@ _CHUNK = 2**22
 
 
 def _places(extent: int, count: int, first: Array) -> Array | None:
-    """Both ends and `first`; then the edges of tiles, and places at random, by turns."""
+    """Both ends and `first`; then the edges of tiles, and places at random, by turns.
+
+    Each of those is from a stretch of its own, so that no tile of two stretches is likely missed.
+    """
+    if count >= extent:
+        return None
     edges = [
         start + side
         for tile in _TILES
@@ -24,14 +29,15 @@ def _places(extent: int, count: int, first: Array) -> Array | None:
         for side in (0, -1)
         if 0 < start < extent
     ]
-    others = np.random.default_rng(extent).choice(extent, min(count, extent), replace=False)
+    rng, ends = np.random.default_rng(extent), np.arange(count + 1) * extent // count
+    others = rng.permutation(rng.integers(ends[:-1], ends[1:]))
     mixed = [place for pair in zip(others, edges, strict=False) for place in pair]
     wanted = list(dict.fromkeys([0, extent - 1, *mixed, *others]))[:count]
     return selected([*wanted, *first], extent)
 
 
 def some_rows(
-    shape: tuple[int, ...], rows: int, columns: int = _LONGEST_ROW, aims: Sequence[int] = ()
+    shape: tuple[int, ...], rows: int, columns: int | None = None, aims: Sequence[int] = ()
 ) -> Selection:
     """About `rows` rows, and those of the elements whose flat indices are `aims`."""
     if not shape:
@@ -43,7 +49,7 @@ def some_rows(
         axis = max(open_axes, key=lambda at: math.sqrt(shape[at]) / counts[at])
         counts[axis] = min(2 * counts[axis], shape[axis])
     aimed = np.unravel_index(np.array(aims, "int64"), shape)
-    return tuple(map(_places, shape, [*counts, columns], aimed))
+    return tuple(map(_places, shape, [*counts, columns or _LONGEST_ROW], aimed))
 
 
 def farthest(a: Array, b: Array) -> int:

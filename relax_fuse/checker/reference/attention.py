@@ -9,7 +9,7 @@ import numpy as np
 from . import functions
 from .arithmetic import add, divide, multiply
 from .bounds import Bounded, epsilon, is_float, rearrange
-from .norms import shifted
+from .norms import exponentials
 from .reductions import accumulate, step, sum_of_products, total
 from .registry import Kind, Site
 from .steps import Perform, Step, inner_step
@@ -26,9 +26,10 @@ def _weights(scores: Bounded) -> Bounded:
     # A row that is masked throughout attends to nothing.
     is_blind = np.all(scores.hi == -np.inf, -1, keepdims=True)
     scores = scores.map(lambda x: np.where(is_blind, 0.0, x))
-    weights = functions.exp(shifted(scores, -1)).widened(functions.underflow(scores.dtype))
-    weights = step(divide(weights, step(total(weights, (-1,)))))
-    return weights.map(lambda x: np.where(is_blind, 0.0, x))
+    terms = exponentials(scores, -1)
+    weights = step(divide(terms, step(total(terms, (-1,)))))
+    is_zero = is_blind | ((terms.hi == 0) & (weights.value == 0))
+    return weights.map(lambda x: np.where(is_zero, 0.0, x))
 
 
 def _visible(attrs: Any, rows: int, columns: int) -> Bounded:

@@ -116,7 +116,8 @@ class Bounded:
     def magnitude(self) -> Array:
         """The greatest finite size that an element may have."""
         size = np.abs(self.lo) if self.is_exact else np.maximum(np.abs(self.lo), np.abs(self.hi))
-        return np.where(np.isfinite(size), size, 0.0)
+        is_finite = size.dtype == "float64" and np.isfinite(np.max(size, initial=0))
+        return np.asarray(size) if is_finite else np.where(np.isfinite(size), size, 0.0)
 
     def numpy(self) -> Array:
         return self.value.astype(self.dtype)

@@ -84,7 +84,8 @@ def _sigmoid(x: Bounded) -> Bounded:
     relative = function_error(x.dtype) + epsilon(x.dtype)
     relative += wide_epsilon(x.dtype) * np.minimum(x.magnitude, 1000)
     # exp(-x) overflows a little before the result underflows.
-    return at_corners(_logistic, x).widened(float(float_info(x.dtype).tiny), relative)
+    result = at_corners(_logistic, x)
+    return result.widened(float(float_info(x.dtype).tiny) * (result.hi > 0), relative)
 
 
 def _gated(gate: Callable[[Array], Array], trough: float, x: Bounded) -> Bounded:

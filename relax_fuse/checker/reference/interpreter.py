@@ -43,6 +43,8 @@ _KEEPS_FP8 = ("astype", "multiply", "where")
 _VIEWS = ("strided_slice", "broadcast_to", "squeeze")
 # It also computes integers, which may be indices, in tensors up to these sizes.
 _LARGEST_DRY, _LARGEST_DRY_PRODUCT = 2**25, 2**16
+# A larger constant of floats is a weight, which it does not read.
+_LARGEST_DRY_CONSTANT = 2**20
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,10 @@ def as_value(given: Any) -> Any:
     if isinstance(given, np.ndarray | np.generic):
         return Bounded.exactly(given, str(given.dtype)).flushable()
     return given
+
+
+def _zeros(shape: tuple[int, ...], dtype: str) -> Bounded:
+    return Bounded.exactly(0, dtype).map(lambda zero: np.broadcast_to(zero, shape))
 
 
 def _is_mistyped(op: str, call: relax.Call, operands: Any) -> bool:
@@ -116,6 +122,9 @@ class Interpreter:
         return self._value(given)
 
     def _value(self, given: Any) -> Any:
+        if self._dry and isinstance(given, tvm.runtime.Tensor) and is_float(str(given.dtype)):
+            is_weight = math.prod(given.shape) > _LARGEST_DRY_CONSTANT
+            return _zeros(tuple(given.shape), str(given.dtype)) if is_weight else as_value(given)
         return as_value(given)
 
     def _computed(self, value: Any) -> Any:
@@ -276,7 +285,7 @@ class Interpreter:
             return None  # Only running it tells whether the sizes suit it.
         if call.op.name == "relax.reshape" and np.prod(shape) != operands[0].value.size:
             raise ValueError(f"the new shape is {shape}")
-        return Bounded.exactly(0, dtype).map(lambda zero: np.broadcast_to(zero, shape))
+        return _zeros(shape, dtype)
 
     def _prim_func_rule(
         self, call: relax.Call, func: tirx.PrimFunc, scope: Scope

@@ -32,10 +32,16 @@ def shifted(x: Bounded, axis: int) -> Bounded:
     return step(subtract(x, peak)).widened(np.where(np.isfinite(slack), slack, 0.0))
 
 
+def exponentials(x: Bounded, axis: int) -> Bounded:
+    """The terms of a softmax. One that a mask has sent below float64's range is surely zero."""
+    terms = functions.exp(shifted(x, axis))
+    return terms.widened(functions.underflow(x.dtype) * (terms.hi > 0))
+
+
 @normalise("nn.softmax")
 def _softmax(site: Site, x: Bounded) -> Bounded:
     axis = int(site.attrs.axis)
-    weights = functions.exp(shifted(x, axis)).widened(functions.underflow(x.dtype))
+    weights = exponentials(x, axis)
     return divide(weights, step(total(weights, (axis,))))
 
 

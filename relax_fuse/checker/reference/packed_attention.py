@@ -8,6 +8,9 @@ from .attention import attend
 from .bounds import Array, Bounded
 from .reductions import accumulate
 from .registry import Site
+from .steps import Perform
+
+PACKED_ATTENTION = "nn.attention_var_len"
 
 
 def _visible(attrs: Any, query_offsets: Array, key_offsets: Array, shape: tuple[int, int]) -> Array:
@@ -28,10 +31,13 @@ def _visible(attrs: Any, query_offsets: Array, key_offsets: Array, shape: tuple[
     return visible
 
 
-@accumulate("nn.attention_var_len")
-def _packed_attention(site: Site, *operands: Bounded) -> Bounded:
+def attend_packed(perform: Perform, attrs: Any, operands: tuple[Bounded, ...]) -> Bounded:
     """The longest lengths, which follow the offsets, are only hints."""
     q, k, v, query_offsets, key_offsets = operands[:5]
-    mask = _visible(site.attrs, query_offsets.value, key_offsets.value, (q.shape[1], k.shape[1]))
-    visible = Bounded.exactly(mask, "bool")
-    return attend(lambda inner, _: inner.compute(inner.operands), site.attrs, (q, k, v), visible)
+    mask = _visible(attrs, query_offsets.value, key_offsets.value, (q.shape[1], k.shape[1]))
+    return attend(perform, attrs, (q, k, v), Bounded.exactly(mask, "bool"))
+
+
+@accumulate(PACKED_ATTENTION)
+def _packed_attention(site: Site, *operands: Bounded) -> Bounded:
+    return attend_packed(lambda inner, _: inner.compute(inner.operands), site.attrs, operands)

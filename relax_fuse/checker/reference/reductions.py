@@ -171,14 +171,34 @@ def sum_of_products(
         ones_a, ones_b = np.ones(a.shape), np.ones(b.shape)
         unsure = contract(a.uncertain * ones_a, ones_b) + contract(ones_a, b.uncertain * ones_b)
         return result.anything_where(unsure > 0)
-    # An infinite element counts as 1, so that doubt about its partner shows in the radius.
-    size_a, size_b = (np.where(np.isinf(x.value), 1.0, x.magnitude) for x in (a, b))
+    size_a, size_b = map(_size_as_factor, (a, b))
     if not exact:
         radius = 0.0 if a.is_exact else contract(a.radius, size_b)
         radius = radius + (0.0 if b.is_exact else contract(size_a, b.radius))
         unsure = ~np.isfinite(radius) | (np.isinf(result.value) & (radius > 0))
+        if (is_nan := np.isnan(result.value)).any():
+            unsure |= is_nan & _may_not_be_nan(contract, a, b)
         result = result.widened(radius).anything_where(unsure)
     return _with_rounding(result, contract(size_a, size_b), terms, wide_epsilon(a.dtype))
+
+
+def _size_as_factor(x: Bounded) -> Array:
+    """An infinite element counts as 1, so that doubt about its partner shows in the radius."""
+    is_infinite = np.isinf(x.value)
+    return np.where(is_infinite, 1.0, x.magnitude) if is_infinite.any() else x.magnitude
+
+
+def _may_not_be_nan(contract: Callable[[Array, Array], Any], a: Bounded, b: Bounded) -> Array:
+    """Where an infinity meets a factor that may or may not be zero, and no NaN is met."""
+
+    def meet(x: Array, y: Array) -> Array:
+        return np.asarray(contract(x.astype("float64"), y.astype("float64")) > 0)
+
+    doubt_a, doubt_b = (x.uncertain & (x.lo <= 0) & (x.hi >= 0) for x in (a, b))
+    is_open = meet(doubt_a, np.isinf(b.value)) | meet(np.isinf(a.value), doubt_b)
+    if not is_open.any():
+        return is_open
+    return is_open & ~np.isnan(contract(*(np.where(np.isnan(x.lo), np.nan, 0.0) for x in (a, b))))
 
 
 def product_at(
@@ -190,7 +210,13 @@ def product_at(
     return result.widened(FP8_SUM_ERROR * contract(a.magnitude, b.magnitude))
 
 
+def _as_factor(x: Bounded, dtype: str) -> Bounded:
+    """Widening a weight changes nothing, and rounding it would take longer than the product."""
+    if x.dtype in ("float16", "bfloat16") and dtype == "float32":
+        return replace(x, dtype=dtype)
+    return x if x.dtype == dtype else cast(x, dtype).rounded()
+
+
 @accumulate("matmul")
 def _matmul(site: Site, a: Bounded, b: Bounded) -> Bounded:
-    a, b = (x if x.dtype == site.dtype else cast(x, site.dtype).rounded() for x in (a, b))
-    return product_at(site, np.matmul, a, b)
+    return product_at(site, np.matmul, _as_factor(a, site.dtype), _as_factor(b, site.dtype))

@@ -3,6 +3,7 @@
 import heapq
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from .attention import moved_roundings, rounded_anywhere
 from .bounds import Array, Bounded, epsilon, is_float
 from .collectives import with_all_ranks
+from .hidden_keys import Compute, hiding_rules
 from .registry import Kind
 from .sampling import with_samples
 from .selections import (
@@ -121,11 +123,18 @@ def _communicates(step: Step) -> bool:
 class Replay:
     """What a right program may make of `known`. Values that it has worked out are kept.
 
-    `elsewhere` is what is known beyond that, for the operands that other ranks are sent.
+    `elsewhere` is what is known beyond that, for the operands that other ranks are sent. With
+    `hiding`, attention leaves out the keys that its masks hide.
     """
 
     def __init__(
-        self, steps: Steps, known: Known, elsewhere: Known | None = None, *, sampling: bool = False
+        self,
+        steps: Steps,
+        known: Known,
+        elsewhere: Known | None = None,
+        *,
+        sampling: bool = False,
+        hiding: bool = False,
     ) -> None:
         self._steps, self._known, self._elsewhere = steps, known, elsewhere or {}
         self._rng = np.random.default_rng(0) if sampling else None
@@ -134,6 +143,8 @@ class Replay:
         #: Values that follow from a sum of uncertain terms, whose worst case is far too wide.
         self._compounded: set[Bounded] = set()
         self._sampler: Replay | None = None
+        self._hiding, self._has_met_nan = hiding, False
+        self._rules: dict[Step, Callable[[Compute], Compute]] = {}
 
     def bounds(self, x: Bounded, selection: Selection | None = None) -> Bounded:
         """The worst-case bounds of `x`, or of a part of it."""
@@ -161,15 +172,35 @@ class Replay:
             if x not in self._compounded or not _is_wide(bounds):
                 return bounds
         if self._sampler is None:
-            self._sampler = Replay(self._steps, self._known, self._elsewhere, sampling=True)
+            self._sampler = Replay(
+                self._steps, self._known, self._elsewhere, sampling=True, hiding=self._hiding
+            )
         is_affordable = self._sampler.largest(x, selection) <= _LARGEST_SAMPLED
         return self._sampler.bounds(x, selection) if is_affordable else bounds
+
+    def without_hidden_keys(self, x: Bounded, selection: Selection) -> Bounded | None:
+        """The other bounds that a right program may meet, if `x` follows from masked attention."""
+        if not self._has_met_nan:
+            return None
+        other = Replay(self._steps, self._known, self._elsewhere, hiding=True)
+        other._plan(x, selection)
+        return other.narrowed(x, selection) if other._rules else None
 
     def largest(self, x: Bounded, selection: Selection) -> int:
         """The most elements that some step other than a move must compute for this part of `x`."""
         plan = self._plan(x, selection)
         computed = (pair for pair in plan if self._steps.producers[pair[0]].kind is not Kind.MOVE)
         return max((size_of(demand.result, y.shape) for y, demand in computed), default=0)
+
+    def largest_operand(self, x: Bounded, selection: Selection) -> int:
+        """Like `largest`, for what a step must read. A row of a product reads a whole weight."""
+        reads = (
+            size_of(needed, y.shape)
+            for value, demand in self._plan(x, selection)
+            if self._steps.producers[value].kind is not Kind.MOVE
+            for y, needed in zip(self._operands(value), demand.operands, strict=False)
+        )
+        return max(reads, default=0)
 
     def _is_bulky(self, x: Bounded) -> bool:
         bounds = self._parts[x].bounds
@@ -196,6 +227,11 @@ class Replay:
             if self._admits_moved_roundings(step):
                 return self._plan(x, selection)
             demand = demand_of(step, value, wanted[value] if step.is_deferred else whole(value))
+            if self._hiding:
+                steps = self._steps
+                self._rules |= hiding_rules(step, steps.producers, steps.order, self._known)
+            if rule := self._rules.get(step):
+                demand = replace(demand, compute=rule(demand.compute))
             plan.append((value, demand))
             for y, needed in zip(self._operands(value), demand.operands, strict=False):
                 if y in wanted:
@@ -252,7 +288,8 @@ class Replay:
         ):
             self._compounded.update(results)
         is_loose = x in self._rounded_anywhere and step.kind is not Kind.MOVE
-        if leaves(operands) == leaves(step.operands) and not (step.is_deferred or is_loose):
+        is_as_recorded = not (step.is_deferred or is_loose or step in self._rules)
+        if is_as_recorded and leaves(operands) == leaves(step.operands):
             outcome = step.result
         else:
             try:
@@ -265,6 +302,8 @@ class Replay:
             outcome = rounded_anywhere(outcome, unrounded) if is_loose else outcome
         if self._rng is not None:
             outcome = with_samples(outcome, demand.compute, operands, step.kind, self._rng)
+        if step.kind.sums and not self._has_met_nan:
+            self._has_met_nan = any(np.isnan(y.value).any() for y in leaves(outcome))
         self._keep(results, leaves(outcome), demand.result)
 
     def _keep(self, values: Iterable[Bounded], bounds: Iterable[Bounded], at: Selection) -> None:

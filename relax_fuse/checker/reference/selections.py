@@ -124,8 +124,7 @@ def demand_of(step: Step, result: Bounded, selection: Selection) -> Demand:
     if step.op in (*_ALONG_AXES, *_REDUCTIONS):
         return _by_rows(step, result, selection) or everything
     if step.op in _RESHAPES:
-        flat = np.ravel_multi_index(_grid(selection, result.shape), result.shape)
-        return _gathered(tensors, flat, selection)
+        return _reshaped(tensors[0], result, selection)
     if step.op in _COPIES:
         return _gathered(tensors, pick(_sources(step, result), selection), selection)
     return everything
@@ -162,6 +161,29 @@ def _by_rows(step: Step, result: Bounded, selection: Selection) -> Demand | None
         return leaves(step.compute(operands))[position]
 
     return None if is_whole(given) else Demand([rows, *map(whole, others)], given, compute)
+
+
+def _reshaped(x: Bounded, result: Bounded, selection: Selection) -> Demand:
+    """A last axis that stays as it is need not be followed element by element."""
+    if min(len(x.shape), len(result.shape)) < 2 or x.shape[-1] != result.shape[-1]:
+        flat = np.ravel_multi_index(_grid(selection, result.shape), result.shape)
+        return _gathered([x], flat, selection)
+    rows = np.ravel_multi_index(_grid(selection[:-1], result.shape[:-1]), result.shape[:-1])
+    needed, offsets = _located(rows, x.shape[:-1])
+
+    def gather(part: Array) -> Array:
+        return part.reshape(-1, part.shape[-1])[offsets]
+
+    return Demand([(*needed, selection[-1])], selection, lambda xs: xs[0].map(gather))
+
+
+def _located(flat: Array, shape: tuple[int, ...]) -> tuple[Selection, Any]:
+    """The least part of a tensor that holds the places `flat`, and where they lie in that part."""
+    places = np.unravel_index(flat, shape) if shape else ()
+    part, offsets = tuple(map(selected, places, shape)), 0
+    for at, among, n in zip(places, part, shape, strict=True):
+        offsets = offsets * size_of((among,), (n,)) + _position(at, among)
+    return part, offsets
 
 
 def _take(step: Step, selection: Selection) -> Demand | None:
@@ -203,11 +225,7 @@ def _gathered(tensors: list[Bounded], sources: Array, selection: Selection) -> D
     offsets, start, filled = np.zeros(sources.shape, "int64"), 0, 0
     for x in tensors:
         is_own = (start <= sources) & (sources < start + x.value.size)
-        places = np.unravel_index(sources[is_own] - start, x.shape) if x.shape else ()
-        own = tuple(map(selected, places, x.shape))
-        offset: Any = 0
-        for at, among, n in zip(places, own, x.shape, strict=True):
-            offset = offset * size_of((among,), (n,)) + _position(at, among)
+        own, offset = _located(sources[is_own] - start, x.shape)
         offsets[is_own] = filled + offset
         needed.append(own)
         start, filled = start + x.value.size, filled + size_of(own, x.shape)

@@ -12,6 +12,7 @@ import tvm
 from .attention import ATTENTION_OPS, attend
 from .bounds import Bounded, is_float
 from .interpreter import Interpreter, as_value
+from .packed_attention import PACKED_ATTENTION, attend_packed
 from .registry import Kind
 from .replay import Replay, Steps
 from .steps import Deferred, Step
@@ -19,6 +20,8 @@ from .trees import leaves, map_leaves
 
 # Integers may be indices, which are looked at as the run goes.
 _LARGEST_FLOATS, _LARGEST_INTEGERS = 2**20, 2**24
+# These are recorded as their inner steps, which can be bounded in part and with hidden keys.
+_IN_STEPS = {**dict.fromkeys(ATTENTION_OPS, attend), PACKED_ATTENTION: attend_packed}
 
 
 def _is_large(shape: Sequence[int], dtype: str) -> bool:
@@ -53,7 +56,7 @@ class _Recorder(Interpreter):
         return map_leaves(lambda x: replay.bounds(x) if isinstance(x, Deferred) else x, value)
 
     def _result(self, step: Step, like: Any) -> Any:
-        if step.op in ATTENTION_OPS and step.prim_func is None:
+        if step.op in _IN_STEPS and step.prim_func is None:
             return self._in_steps(step)
         is_large = self._defers and any(_is_large(x.shape, x.dtype) for x in leaves(like))
         if like is not None and (is_large or step.is_deferred):
@@ -71,7 +74,7 @@ class _Recorder(Interpreter):
         def perform(inner: Step, shape: tuple[int, ...]) -> Bounded:
             return self._result(replace(inner, variable=step.variable), Deferred.of(shape, dtype))
 
-        mixed = attend(perform, step.attrs, step.operands)
+        mixed = _IN_STEPS[step.op](perform, step.attrs, step.operands)
         cast = replace(step, op="astype", kind=Kind.POINTWISE, operands=(mixed,))
         return self._result(
             replace(cast, compute=lambda xs: xs[0]), Deferred.of(mixed.shape, dtype)

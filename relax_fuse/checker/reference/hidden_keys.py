@@ -1,0 +1,123 @@
+"""What attention gives if the keys that a mask hides are never read.
+
+The graph's ops let a NaN through a mask, as NaN + -inf or as 0 * NaN. A kernel that holds the mask
+and both products may leave such a key out, so either result is right.
+"""
+
+from collections.abc import Callable, Container, Mapping
+from typing import Any
+
+import numpy as np
+
+from .bounds import Array, Bounded, is_float, rearrange
+from .steps import Step
+from .trees import leaves
+
+Compute = Callable[[tuple[Any, ...]], Any]
+
+# A term of a score that is at most this, about the least float16, is a mask.
+_FAINT = -65000.0
+_MASKINGS = ("where", "add", "multiply")
+# No kernel has more steps than this between its two products.
+_MOST_STEPS = 128
+
+
+def _is_product(step: Step) -> bool:
+    is_einsum = step.op.startswith("einsum") and len(step.operands) == 2
+    return (step.op == "matmul" or is_einsum) and is_float(leaves(step.result)[0].dtype)
+
+
+def _since_scores(
+    weights: Bounded, producers: Mapping[Bounded, Step], known: Container[Bounded]
+) -> tuple[list[Step], set[Step]]:
+    """The steps that lead to `weights` from what is known or a product, and those products."""
+    between: dict[Step, None] = {}
+    products, waiting = set[Step](), [weights]
+    while waiting and len(between) < _MOST_STEPS:
+        step = None if (x := waiting.pop()) in known else producers.get(x)
+        if step is not None and _is_product(step):
+            products.add(step)
+        elif step is not None and step not in between:
+            between[step] = None
+            waiting += leaves(step.operands)
+    return list(between), products
+
+
+def hiding_rules(
+    product: Step,
+    producers: Mapping[Bounded, Step],
+    order: Mapping[Step, int],
+    known: Container[Bounded],
+) -> dict[Step, Callable[[Compute], Compute]]:
+    """How to change steps, if `product` weighs values by masked scores that were never stored."""
+    if not _is_product(product):
+        return {}
+    between, scores = _since_scores(product.operands[0], producers, known)
+    scored = {step.result for step in scores}
+    rules: dict[Step, Callable[[Compute], Compute]] = {}
+    has_mask = False
+    for step in sorted(between, key=order.__getitem__):
+        operands = leaves(step.operands)
+        if step.op == "add":
+            rules[step] = _as_select
+        if scored.isdisjoint(operands):
+            continue
+        scored.update(leaves(step.result))
+        masks = [at for at, x in enumerate(operands) if x not in scored and x.value.size > 1]
+        if step.op == "multiply" and masks:
+            rules[step] = _as_gate(masks[0])
+        has_mask |= step.op in _MASKINGS and bool(masks)
+    return {**rules, product: _over_visible_keys} if has_mask else {}
+
+
+def _cleared(x: Bounded, where: Array) -> Bounded:
+    """`x` with zero for each element at `where` that is not finite."""
+    is_cleared = where & ~np.isfinite(x.value)
+    return rearrange(lambda v: np.where(is_cleared, 0.0, v), x) if is_cleared.any() else x
+
+
+def _as_select(add: Compute) -> Compute:
+    def compute(operands: tuple[Any, ...]) -> Any:
+        a, b = operands
+        if not isinstance(a, Bounded) or not isinstance(b, Bounded) or not is_float(a.dtype):
+            return add(operands)
+        pairs = ((x, (mask.hi <= _FAINT) & (x.value != -np.inf)) for x, mask in ((a, b), (b, a)))
+        return add(tuple(_cleared(*pair) for pair in pairs))
+
+    return compute
+
+
+def _as_gate(at: int) -> Callable[[Compute], Compute]:
+    def gated(multiply: Compute) -> Compute:
+        def compute(operands: tuple[Any, ...]) -> Any:
+            gate = operands[at]
+            return multiply((gate, _cleared(operands[1 - at], (gate.lo == 0) & (gate.hi == 0))))
+
+        return compute
+
+    return gated
+
+
+def _over_visible_keys(multiply: Compute) -> Compute:
+    def compute(operands: tuple[Any, ...]) -> Any:
+        weights, values = operands
+        if np.isfinite(values.value).all():
+            return multiply(operands)
+
+        def meet(*marks: Array) -> Array:
+            """Which sums have a term whose weight and value are both marked."""
+            ones = map(Bounded.exactly, marks, (x.dtype for x in operands))
+            return np.asarray(multiply(tuple(ones)).value > 0)
+
+        is_visible = (weights.lo != 0) | (weights.hi != 0)
+        is_nan = meet(is_visible, np.isnan(values.value) & ~values.unbounded)
+        up, down = (meet(is_visible, values.value == end) for end in (np.inf, -np.inf))
+        rest = np.where(is_nan, np.nan, np.where(up, np.inf, 0) + np.where(down, -np.inf, 0))
+        clean = multiply((weights, _cleared(values, np.array(True))))
+        result = clean.map(lambda x: np.where(rest == 0, x, x + rest))
+        # An infinity takes the sign of its weight, or is NaN if that may be zero.
+        is_open = meet(is_visible & (weights.lo <= 0), np.isinf(values.value))
+        is_open |= meet(is_visible, values.unbounded) | (clean.unbounded & (rest != 0))
+        return result.anything_where(is_open & ~is_nan)
+
+    return compute
