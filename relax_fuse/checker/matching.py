@@ -130,9 +130,15 @@ class Matcher:
         alike = self._trace.alike.get((array.size, str(array.dtype)), [])
         constants = (x for x in alike if x not in variables)
         reached, taken = set(known), [x for x in known if self.suits(array, x)]
+        # A residual leads to all of the layer that is added to it, which is slow to compute again.
+        latest, redone = max(map(self._steps.place, known), default=-1), set[Bounded]()
         for x in itertools.chain(computable(self._steps, known), constants):
-            if x not in reached and self.suits(array, x) and not self._steps.producers[x].is_inner:
-                if x in self.settled:
+            step = self._steps.producers[x]
+            is_behind = isinstance(x, Deferred) and self._steps.place(x) < latest
+            if is_behind and (x in self.settled or not redone.isdisjoint(leaves(step.operands))):
+                redone.add(x)
+            if x not in reached and self.suits(array, x) and not step.is_inner:
+                if x in self.settled or x in redone:
                     taken.append(x)
                 else:
                     yield x, replay, True

@@ -2,7 +2,7 @@
 
 import heapq
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -188,19 +188,24 @@ class Replay:
 
     def largest(self, x: Bounded, selection: Selection) -> int:
         """The most elements that some step other than a move must compute for this part of `x`."""
-        plan = self._plan(x, selection)
-        computed = (pair for pair in plan if self._steps.producers[pair[0]].kind is not Kind.MOVE)
+        computed = self._computed(x, selection)
         return max((size_of(demand.result, y.shape) for y, demand in computed), default=0)
 
     def largest_operand(self, x: Bounded, selection: Selection) -> int:
         """Like `largest`, for what a step must read. A row of a product reads a whole weight."""
         reads = (
             size_of(needed, y.shape)
-            for value, demand in self._plan(x, selection)
-            if self._steps.producers[value].kind is not Kind.MOVE
+            for value, demand in self._computed(x, selection)
             for y, needed in zip(self._operands(value), demand.operands, strict=False)
         )
         return max(reads, default=0)
+
+    def _computed(self, x: Bounded, selection: Selection) -> Iterator[tuple[Bounded, Demand]]:
+        """Of the plan, what takes time. A constant such as a mask was recorded with the run."""
+        for y, demand in self._plan(x, selection):
+            step = self._steps.producers[y]
+            if step.kind is not Kind.MOVE and (step.is_deferred or y in self._steps.variables):
+                yield y, demand
 
     def _is_bulky(self, x: Bounded) -> bool:
         bounds = self._parts[x].bounds
