@@ -125,6 +125,12 @@ def test_only_aimed_inputs_find(fault):
     assert not any(map(finds, plain)) and any(map(finds, aimed))
 
 
+def test_the_least_negative_index_comes_last():
+    aimed = trials_of(module(lambda x, i: op.take(x, i, 0), X, IDS))[1]
+    first, second = (trial.inputs[1].min() for trial in aimed if trial.aim == "negative indices")
+    assert second == -8 < first < 0
+
+
 def test_a_threshold_inside_tir_is_reached():
     mod = relax.transform.LegalizeOps()(module(lambda x: op.clip(x, -5000, 5000), X))
     assert any((trial.inputs[0] == 5000).any() for trial in trials_of(mod)[1])

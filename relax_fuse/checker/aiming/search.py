@@ -122,7 +122,8 @@ class Search:
             return
         self._survey(plain)
         yield from self._second_tries(plain)
-        yield from self._kept("negative indices", self._with_negative_indices())
+        for tensors in self._with_negative_indices():
+            yield from self._kept("negative indices", tensors)
         for aim, variation in _ALWAYS:
             yield from self._always(aim, variation)
         for aim, variation in _AS_NEEDED:
@@ -186,14 +187,20 @@ class Search:
         everything = range(len(self._inputs))
         return {position for place in unmet for position in self._sources.get(place, everything)}
 
-    def _with_negative_indices(self) -> list[Array]:
+    def _with_negative_indices(self) -> Iterator[list[Array]]:
+        """First without -n, at which a wrong program is apt to stop before it shows a value."""
         domains = find_domains(self._outline, from_the_end=True)
-        return [
-            fill(self._rng, like, domains[like])
-            if _least(domains[like]) < _least(x.domain)
-            else x.plain
-            for x, like in zip(self._inputs, leaves(self._outline.inputs), strict=True)
-        ]
+        inner, whole = [], []
+        for x, like in zip(self._inputs, leaves(self._outline.inputs), strict=True):
+            if (span := domains[like].span) and _least(domains[like]) < _least(x.domain):
+                whole.append(drawn := fill(self._rng, like, domains[like]))
+                inner.append(np.where(drawn == span.least, x.plain, drawn))
+            else:
+                inner.append(x.plain)
+                whole.append(x.plain)
+        yield inner
+        if not all(map(np.array_equal, inner, whole)):
+            yield whole
 
     def _varied(self, variation: Variation, positions: Collection[int]) -> list[Array]:
         with np.errstate(all="ignore"):
