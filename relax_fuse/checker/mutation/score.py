@@ -37,7 +37,7 @@ class Score:
     false_alarms: list[str] = field(default_factory=list)
     #: Right programs that were UNDECIDED. Their mutants count all the same.
     undecided: list[str] = field(default_factory=list)
-    #: Seeds that gave no answer, and why. Their mutants are not counted.
+    #: Seeds and mutants that gave no answer, and why. They are not counted.
     lost: list[str] = field(default_factory=list)
     #: How many other mutants there were, by the reason that they do not count.
     set_aside: Counter[str] = field(default_factory=Counter)

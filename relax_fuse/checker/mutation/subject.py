@@ -77,7 +77,13 @@ class Subject:
         ):
             attempts = _ATTEMPTS[layer][self._name != _RANDOM]
             for family, fault, mod in itertools.islice(mutants, attempts):
-                if isinstance(outcome := self._outcome(layer, mod, witnesses), str):
+                try:
+                    outcome = self._outcome(layer, mod, witnesses)
+                except Exception as error:
+                    # A wrong graph is still a valid one, so this is a fault of ours.
+                    score.lost.append(f"seed {self._seed}, {fault}: {error!r:.200}")
+                    continue
+                if isinstance(outcome, str):
                     score.set_aside[outcome] += 1
                 else:
                     about = self._seed, self._name, layer, family, fault
