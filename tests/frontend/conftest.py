@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 
 from relax_fuse.target.devices import resolve_device
@@ -14,22 +16,26 @@ def fresh_torch():
 
 
 class Modules(list):
-    """The Relax modules that `backend` has compiled. It takes tensors on `device`."""
+    """The Relax modules that `backend` has compiled. It takes tensors on `device`.
 
-    backend = device = None
+    Only `lenient` may leave an op to PyTorch.
+    """
+
+    backend = lenient = device = None
 
 
 @pytest.fixture
 def backend_modules(monkeypatch, fresh_torch):
-    from relax_fuse.frontend import backend
+    from relax_fuse.frontend.backend import compile_graph, compiled
 
-    modules, compile_kernels = Modules(), backend.compile_kernels
-    modules.backend = backend.compile_graph
+    modules, compile_kernels = Modules(), compiled.compile_kernels
+    modules.backend = functools.partial(compile_graph, options={"unsupported": "error"})
+    modules.lenient = compile_graph
     modules.device = "cuda" if resolve_device("auto") == "cuda" else "cpu"
 
     def record(mod, *rest):
         modules.append(mod)
         return compile_kernels(mod, *rest)
 
-    monkeypatch.setattr(backend, "compile_kernels", record)
+    monkeypatch.setattr(compiled, "compile_kernels", record)
     return modules

@@ -4,10 +4,11 @@ import importlib.metadata
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support.pytorch_helpers import torch
+from support.pytorch_helpers import STRICT, torch
 
 from relax_fuse.bench.models import make_model
 from relax_fuse.frontend import backend
+from relax_fuse.frontend.backend import compiled as whole_graphs
 from relax_fuse.target.devices import resolve_device
 
 pytestmark = pytest.mark.usefixtures("fresh_torch")
@@ -24,18 +25,21 @@ def on_the_device():
 @pytest.fixture
 def builds(monkeypatch):
     """Holds each program that the backend has compiled."""
-    programs, build = [], backend.Wrapper
+    programs, build = [], whole_graphs.Wrapper
 
     def record(lowered):
         programs.append(build(lowered))
         return programs[-1]
 
-    monkeypatch.setattr(backend, "Wrapper", record)
+    monkeypatch.setattr(whole_graphs, "Wrapper", record)
     return programs
 
 
-def compiled(function, **options):
-    return torch.compile(function, backend=backend.compile_graph, fullgraph=True, **options)
+def compiled(function, options=(), **settings):
+    options = STRICT | dict(options)
+    return torch.compile(
+        function, backend=backend.compile_graph, fullgraph=True, options=options, **settings
+    )
 
 
 def test_the_entry_point_names_the_backend(builds):
@@ -95,10 +99,31 @@ def test_copies_views_and_writes_keep_their_meaning():
     torch.testing.assert_close(ours, theirs)
 
 
-def test_an_integer_argument_may_change():
-    fast, x = compiled(lambda x, n: x + n), torch.randn(4)
-    for n in (2, 3, -4):
-        torch.testing.assert_close(fast(x, n), x + n)
+def test_an_integer_argument_may_change(builds):
+    def function(x, n):
+        return x[:n].sum(0) + n
+
+    fast, x = compiled(function), torch.randn(9, 4)
+    for n in (2, 3, 7, 4):
+        torch.testing.assert_close(fast(x, n), function(x, n))
+    assert len(builds) == 2
+    torch.testing.assert_close(fast(x, -4), function(x, -4))
+
+
+def test_an_integer_that_an_op_needs_to_be_static_is_compiled_in():
+    fast, x = compiled(lambda x, k: x.topk(k // 2).values, dynamic=True), torch.randn(9)
+    for k in (4, 6):
+        torch.testing.assert_close(fast(x, k), x.topk(k // 2).values)
+
+
+def test_padding_up_to_a_multiple_may_be_empty(builds):
+    def function(x):
+        spare = (4 - x.shape[1] % 4) % 4
+        return torch.nn.functional.pad(x, (0, 0, 0, spare)) * 2, x[:, :spare] + 1
+
+    fast = compiled(function, dynamic=True)
+    for x in (torch.randn(3, 10, 5), torch.randn(3, 12, 5)):
+        torch.testing.assert_close(fast(x), function(x))
 
 
 def test_a_float_argument_may_change_without_compiling_again(builds):
@@ -117,7 +142,7 @@ def test_a_float_argument_may_change_without_compiling_again(builds):
 def test_a_model_whose_settings_are_dynamic_floats(name):
     pytest.importorskip("transformers")
     model, ids = make_model(name, "float32", tiny=True, layers=1), torch.randint(96, (2, 7))
-    actual = torch.compile(model, backend=backend.compile_graph, dynamic=True)(ids)
+    actual = torch.compile(model, backend=backend.compile_graph, dynamic=True, options=STRICT)(ids)
     torch.testing.assert_close(actual, model(ids), rtol=1e-4, atol=2e-5)
 
 
@@ -292,9 +317,14 @@ class TestFastPath:
         torch.testing.assert_close(actual.cpu(), expected, rtol=1e-4, atol=1e-5)
 
 
-def test_training_is_refused():
-    with torch.enable_grad(), pytest.raises(Exception, match=r"inference only.*torch.no_grad"):
-        compiled(torch.nn.Linear(4, 4))(torch.randn(2, 4))
+def test_pytorchs_modes_are_taken_and_no_others():
+    x = torch.randn(5)
+    for mode in torch._inductor.list_mode_options():
+        torch.compiler.reset()
+        fast = torch.compile(lambda x: x * 2, backend=backend.compile_graph, mode=mode)
+        torch.testing.assert_close(fast(x), x * 2)
+    with pytest.raises(Exception, match="has no mode 'fast'"):
+        torch.compile(lambda x: x * 3, backend=backend.compile_graph, mode="fast")(x)
 
 
 def test_options_reach_the_pipeline():

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tvm
 from support.graphs import module, uniform
-from support.pytorch_helpers import torch
+from support.pytorch_helpers import STRICT, torch
 from torch.multiprocessing.reductions import reduce_tensor
 from tvm import relax
 from tvm.relax import op
@@ -20,7 +20,7 @@ STALL = 400_000_000
 
 
 def compiled(function, **options):
-    return torch.compile(function, backend=compile_graph, fullgraph=True, **options)
+    return torch.compile(function, backend=compile_graph, fullgraph=True, options=STRICT, **options)
 
 
 def test_symbolic_storage_comes_in_few_sizes_and_wastes_little(device):

@@ -181,7 +181,7 @@ def test_flash_attention_with_alibi(device):
     mod = imported(lambda *args: function(*args)[:1], *args)
     expected = attended(*args[:3], band(shift), 0, bias)[0]
     assert_close([computed(mod, args, device)], {"result": expected}, 3e-3)
-    with pytest.raises(UsageError, match=r"result 1 of aten\._flash_attention_forward"):
+    with pytest.raises(UsageError, match="under ALiBi, its log-sum-exp is not computed"):
         imported(function, *args)
 
 

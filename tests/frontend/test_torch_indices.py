@@ -4,7 +4,7 @@ Runs that stop are emulated, since on a GPU they end the context.
 """
 
 import pytest
-from support.pytorch_helpers import Function, assert_same_results, to_numpy, torch
+from support.pytorch_helpers import STRICT, Function, assert_same_results, to_numpy, torch
 
 from relax_fuse.emulator import KernelFault
 from relax_fuse.errors import UsageError
@@ -48,7 +48,9 @@ def test_an_index_out_of_range_stops_the_run():
 @pytest.mark.skipif(resolve_device("auto") == "cuda", reason="the backend would run on the GPU")
 def test_one_hot_has_no_class_beyond_its_count_or_below_zero():
     torch.compiler.reset()
-    one_hot = torch.compile(lambda i: F.one_hot(i, 3), backend=backend.compile_graph)
+    one_hot = torch.compile(
+        lambda i: F.one_hot(i, 3), backend=backend.compile_graph, options=STRICT
+    )
     assert one_hot(torch.tensor([2, 0])).tolist() == [[0, 0, 1], [1, 0, 0]]
     for bad in (3, -1):
         with pytest.raises(KernelFault, match="out of range"):

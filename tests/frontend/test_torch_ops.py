@@ -4,7 +4,14 @@ import contextlib
 
 import numpy as np
 import pytest
-from support.pytorch_helpers import Function, assert_close, assert_same_results, to_numpy, torch
+from support.pytorch_helpers import (
+    STRICT,
+    Function,
+    assert_close,
+    assert_same_results,
+    to_numpy,
+    torch,
+)
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from relax_fuse.checker.reference import evaluate
@@ -152,7 +159,7 @@ def resizes(x):
 def test_a_scale_that_keeps_a_length_is_used_as_in_pytorch(where):
     torch.compiler.reset()
     x = torch.randn(1, 2, 4, 4, 4, generator=torch.Generator().manual_seed(0)).to(where)
-    actual = torch.compile(resizes, backend=compile_graph, fullgraph=True)(x)
+    actual = torch.compile(resizes, backend=compile_graph, fullgraph=True, options=STRICT)(x)
     torch.testing.assert_close(actual, resizes(x))
 
 
@@ -195,7 +202,7 @@ def test_causal_lower_right(dtype):
     torch.compiler.reset()
     bias = causal_lower_right(4, 32)
     args = [torch.randn(1, 2, length, 64, dtype=dtype, device="cuda") for length in (4, 32, 32)]
-    actual = torch.compile(attend, backend=compile_graph)(*args)
+    actual = torch.compile(attend, backend=compile_graph, options=STRICT)(*args)
     torch.testing.assert_close(actual, attend(*args), rtol=4e-3, atol=4e-3)
 
 

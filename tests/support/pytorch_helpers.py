@@ -10,6 +10,9 @@ from relax_fuse.runner import build
 
 torch = pytest.importorskip("torch")
 
+#: Options under which a test of the backend cannot pass by leaving its ops to PyTorch.
+STRICT = {"unsupported": "error"}
+
 
 class Function(torch.nn.Module):
     def __init__(self, function):

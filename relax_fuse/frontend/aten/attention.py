@@ -16,7 +16,7 @@ from tvm import relax
 from ..extents import are_equal, shape_of
 from ..scores import Scores
 from .constants import without_repeats
-from .op import FOR_TRAINING, AtenOp, Unsupported, converts, counting, name_of
+from .op import FOR_TRAINING, AtenOp, arguments_of, converts, counting, name_of
 
 R = relax.op
 
@@ -59,7 +59,11 @@ def in_place_of_math(*args: Any, **kwargs: Any) -> tuple[torch.Tensor, torch.Ten
     return torch.ops.relax_fuse.attention(*args[:3], *settings), weights
 
 
-@converts(*OVERLOADS)
+def drops_out(node: Any) -> str | None:
+    return FOR_TRAINING if arguments_of(node).get("dropout_p") else None
+
+
+@converts(*OVERLOADS, results=2, unless=drops_out)
 def _attention(op: AtenOp, query: Any, key: Any, value: Any, *_: Any, **__: Any) -> Any:
     options, dialect = op.named_arguments(), OVERLOADS[name_of(op.node)]
     scores = scores_of(op, query, key, options)
@@ -75,8 +79,6 @@ def _attention(op: AtenOp, query: Any, key: Any, value: Any, *_: Any, **__: Any)
 
 
 def scores_of(op: AtenOp, query: Any, key: Any, options: Mapping[str, Any]) -> Scores:
-    if options.get("dropout_p"):
-        raise Unsupported(FOR_TRAINING)
     scale = options.get("scale")
     is_number = isinstance(scale, float | None)
     return Scores.of(op.builder, query, key, scale if is_number else op.cast(scale, "float64"))
@@ -98,7 +100,7 @@ def padded(op: AtenOp, log_sum_exp: relax.Expr) -> relax.Expr:
 
 def _kept_as_band(op: AtenOp, scores: Scores, argument: str) -> bool:
     """Applies a constant mask by positions, if it is a band of diagonals, as a causal one is."""
-    mask = op.constants.value(op.named_nodes()[argument])
+    mask = op.constants.value(arguments_of(op.node)[argument])
     if mask is None:
         return False
     mask = without_repeats(mask)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -37,6 +38,9 @@ class Constants:
                 if is_crossed and _name(node) in _POSITIONAL:
                     self._crossed.add(node)
 
+    def __contains__(self, node: torch.fx.Node) -> bool:
+        return node in self._constant
+
     def is_folded(self, node: torch.fx.Node) -> bool:
         return (
             node in self._constant
@@ -64,6 +68,15 @@ class Constants:
             with unset_fake_temporarily(), torch.no_grad():
                 self._values[node] = node.target(*args, **kwargs)
         return self._values.get(node)
+
+
+def attribute(node: torch.fx.Node) -> Any:
+    return operator.attrgetter(node.target)(node.graph.owning_module)
+
+
+def tensors_held(graph: torch.fx.Graph) -> dict[torch.fx.Node, torch.Tensor]:
+    values = {node: attribute(node) for node in graph.find_nodes(op="get_attr")}
+    return {node: value for node, value in values.items() if isinstance(value, torch.Tensor)}
 
 
 def without_repeats(tensor: torch.Tensor) -> torch.Tensor:

@@ -17,7 +17,7 @@ from .op import (
     FOR_TRAINING,
     AtenOp,
     Converter,
-    Unsupported,
+    arguments_of,
     converts,
     dtype_name,
     dtype_of,
@@ -220,10 +220,13 @@ def _where(op: AtenOp, condition: Any, x: Any, y: Any) -> relax.Expr:
     return R.where(op.cast(condition, "bool"), op.cast(x, op.dtype), op.cast(y, op.dtype))
 
 
-@converts("dropout.default", "native_dropout.default")
+def _drops_out(node: Any) -> str | None:
+    given = arguments_of(node)
+    return FOR_TRAINING if given["p"] and given["train"] is not False else None
+
+
+@converts("dropout.default", "native_dropout.default", results=1, unless=_drops_out)
 def _dropout(op: AtenOp, x: Any, p: float, train: bool | None) -> Any:
-    if p and train is not False:
-        raise Unsupported(FOR_TRAINING)
     return x if isinstance(op.node.meta["val"], torch.Tensor) else [x]
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -32,17 +31,15 @@ from . import (  # noqa: F401  They fill CONVERTERS.
     products,
     reductions,
     scalars,
+    strided,
     token_attention,
     views,
 )
 from .assumptions import Symbols
-from .constants import Constants, to_tvm
+from .constants import Constants, attribute, tensors_held, to_tvm
 from .op import CONVERTERS, AtenOp, Unsupported, dtype_name, example_of, name_of
+from .refusals import is_known, is_number, label_of, objection_to
 from .sizes import Sizes, UnknownSize
-
-_NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
-#: The importer follows these itself.
-_STRUCTURAL = ("getitem", "cond", "_assert_scalar.default")
 
 
 @compiling()
@@ -64,11 +61,7 @@ def import_graph(
     sizes in each of `never_one` are not all 1.
     """
     with unset_fake_temporarily():
-        held = {
-            node: value
-            for node in module.graph.find_nodes(op="get_attr")
-            if isinstance(value := _attribute(node), torch.Tensor)
-        }
+        held = tensors_held(module.graph)
         known = {node: value.cpu() for node, value in {**held, **(buffers or {})}.items()}
         importer = _Importer(Constants(module.graph, known))
         mod = importer.run(module, inputs, outputs, {**known, **(weights or {})})
@@ -120,12 +113,9 @@ class _Importer:
 
     def _refuse_unknown_ops(self, module: GraphModule) -> None:
         unknown = {
-            str(node.target) if hasattr(node.target, "_schema") else name_of(node)
+            label_of(node)
             for node in _calls(module)
-            if name_of(node) not in CONVERTERS
-            and name_of(node) not in _STRUCTURAL
-            and not self._constants.is_folded(node)
-            and not _is_number(node)
+            if not is_known(node) and not self._constants.is_folded(node)
         }
         if unknown:
             raise UsageError(f"these PyTorch ops cannot be imported: {', '.join(sorted(unknown))}")
@@ -142,7 +132,7 @@ class _Importer:
     def _translate(self, module: GraphModule, outputs: Sequence[Node]) -> list[relax.Expr]:
         for node in module.graph.nodes:
             # Arithmetic on numbers waits for an op that needs it: most of it is only asserted.
-            if node.op == "call_function" and (name_of(node) in CONVERTERS or not _is_number(node)):
+            if node.op == "call_function" and (name_of(node) in CONVERTERS or not is_number(node)):
                 self._value(node)
         return list(map(self._value, outputs))
 
@@ -162,7 +152,7 @@ class _Importer:
     def _convert(self, node: Node) -> Any:
         example = node.meta.get("val")
         if node.op == "get_attr":
-            return relax.const(to_tvm(_attribute(node).cpu()))
+            return relax.const(to_tvm(attribute(node).cpu()))
         name = name_of(node) if node.op == "call_function" else None
         if isinstance(example, torch.SymInt) and name not in CONVERTERS:
             return self.sizes.extent(example)
@@ -180,14 +170,14 @@ class _Importer:
             return self._conditional(op, *node.args)
         args, kwargs = map_arg((node.args, node.kwargs), self._value)
         if name == "getitem":
-            if args[1] >= len(args[0]):
-                if node.users:
-                    raise Unsupported(f"result {args[1]} of {node.args[0].target} is not computed")
+            if not node.users and args[1] >= len(args[0]):
                 return None
             result = args[0][args[1]]
         elif _is_empty(example) and name != "slice.Tensor":
             # Relax's reshape takes a 0 to mean the old extent. A slice has its length to check.
             result = tree_map(self._empty, example)
+        elif reason := objection_to(node):
+            raise Unsupported(reason)
         elif name in CONVERTERS:
             result = CONVERTERS[name](op, *args, **kwargs)
         else:
@@ -208,7 +198,7 @@ class _Importer:
         branches = []
         for node, when in [(then, holds), (otherwise, None if holds is None else ~holds)]:
             with self.sizes.only_if(when):
-                branches.append(self._branch(_attribute(node), values))
+                branches.append(self._branch(attribute(node), values))
         results = op.emit(relax.If(test, *branches))
         return [results[at] for at in range(len(op.node.meta["val"]))]
 
@@ -255,14 +245,6 @@ def _is_empty(results: Any) -> bool:
         isinstance(x, torch.Tensor) and any(isinstance(n, int) and n == 0 for n in x.shape)
         for x in tree_leaves(results)
     )
-
-
-def _is_number(node: Node) -> bool:
-    return isinstance(node.meta.get("val"), _NUMBERS)
-
-
-def _attribute(node: Node) -> Any:
-    return operator.attrgetter(node.target)(node.graph.owning_module)
 
 
 def _calls(module: GraphModule) -> Iterator[Node]:

@@ -10,7 +10,7 @@ import torch
 from tvm import relax
 
 from ..extents import are_equal, shape_of, wide
-from .op import AtenOp, Unsupported, converts, dtype_name, dtype_of, example_of, name_of
+from .op import AtenOp, converts, dtype_name, dtype_of, example_of, name_of
 from .views import cut, is_shaped, permute
 
 R = relax.op
@@ -27,10 +27,16 @@ def _embedding(op: AtenOp, table: Any, ids: Any, *_: Any) -> relax.Expr:
 
 
 def _indexed_axes(indices: Sequence[Any]) -> list[int]:
-    axes = [axis for axis, index in enumerate(indices) if index is not None]
-    if any(dtype_of(indices[axis]) in ("bool", "uint8") for axis in axes):
-        raise Unsupported("a boolean index gives a shape that depends on data")
-    return axes
+    return [axis for axis, index in enumerate(indices) if index is not None]
+
+
+def _has_boolean_index(node: Any) -> str | None:
+    """One number may be written through a mask, as that is a select."""
+    dtypes = [index and example_of(index).dtype for index in node.args[1]]
+    is_fill = dtypes == [torch.bool] and len(node.args) > 2 and not example_of(node.args[2]).ndim
+    if is_fill or {torch.bool, torch.uint8}.isdisjoint(dtypes):
+        return None
+    return "a boolean index gives a shape that depends on data"
 
 
 def _to_front(rank: int, axes: Sequence[int]) -> list[int]:
@@ -47,7 +53,7 @@ def _broadcast(op: AtenOp, parts: Sequence[Any]) -> list[relax.Expr]:
     return [x if is_shaped(x, shape) else op.emit(R.broadcast_to(x, shape)) for x in parts]
 
 
-@converts("index.Tensor")
+@converts("index.Tensor", unless=_has_boolean_index)
 def _index(op: AtenOp, x: Any, indices: Sequence[Any]) -> relax.Expr:
     axes = _indexed_axes(indices)
     if len(axes) == 1:
@@ -59,7 +65,7 @@ def _index(op: AtenOp, x: Any, indices: Sequence[Any]) -> relax.Expr:
     return permute(op, result, _to_front(result.ty.ndim, range(rank, rank + before)))
 
 
-@converts("index_put.default")
+@converts("index_put.default", unless=_has_boolean_index)
 def _index_put(
     op: AtenOp, x: Any, indices: Sequence[Any], values: Any, accumulate: bool = False
 ) -> relax.Expr:

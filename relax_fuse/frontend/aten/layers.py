@@ -9,7 +9,7 @@ from tvm import relax
 
 from ..extents import shape_of, wide
 from .constants import to_tvm
-from .op import AtenOp, Unsupported, converts, dtype_of, name_of, widened
+from .op import AtenOp, arguments_of, converts, dtype_of, dynamic, name_of, widened
 
 R = relax.op
 
@@ -22,14 +22,22 @@ def _layer_norm(op: AtenOp, x: Any, shape: Any, weight: Any, bias: Any, eps: flo
         R.full(shape, op.cast(neutral, dtype)) if given is None else op.cast(given, dtype)
         for given, neutral in [(weight, 1), (bias, 0)]
     )
-    return [R.nn.layer_norm(op.cast(x, dtype), weight, bias, list(range(-len(shape), 0)), eps)]
+    axes = list(range(-len(shape), 0))
+    result = R.nn.layer_norm(op.cast(x, dtype), weight, bias, axes, eps)
+    return [result, *_standardised(op, op.widen(x), axes, eps)[1:]]
 
 
-def _standardised(op: AtenOp, x: relax.Expr, axes: list[int], eps: Any) -> relax.Expr:
-    """The variance comes from deviations. A mean of squares would lose it under a large mean."""
-    centred = op.emit(R.subtract(x, R.mean(x, axes, keepdims=True)))
+def _standardised(op: AtenOp, x: relax.Expr, axes: list[int], eps: Any) -> list[relax.Expr]:
+    """With the mean and the reciprocal of the deviation, which a backward pass reads.
+
+    The variance comes from deviations. A mean of squares would lose it under a large mean.
+    """
+    mean = op.emit(R.mean(x, axes, keepdims=True))
+    centred = op.emit(R.subtract(x, mean))
     variance = R.mean(R.multiply(centred, centred), axes, keepdims=True)
-    return R.multiply(centred, R.rsqrt(R.add(variance, op.cast(eps, widened(op.dtype)))))
+    scale = op.emit(R.rsqrt(R.add(variance, op.cast(eps, widened(op.dtype)))))
+    shape = relax.ShapeExpr(op.sizes.shape(op.node.meta["val"][1].shape))
+    return [R.multiply(centred, scale), R.reshape(mean, shape), R.reshape(scale, shape)]
 
 
 def _by_channel(op: AtenOp, vector: relax.Expr) -> relax.Expr:
@@ -46,8 +54,9 @@ def _scale_and_shift(op: AtenOp, x: relax.Expr, weight: Any, bias: Any) -> relax
 def _group_norm(op: AtenOp, x: Any, weight: Any, bias: Any, *rest: Any) -> list[Any]:
     batch, channels, area, groups, eps = rest
     rows = R.reshape(op.widen(x), relax.ShapeExpr([batch, groups, channels // groups * area]))
-    normed = R.reshape(_standardised(op, op.emit(rows), [2], eps), relax.ShapeExpr(op.shape))
-    return [_scale_and_shift(op, normed, weight, bias)]
+    normed, *statistics = _standardised(op, op.emit(rows), [2], eps)
+    normed = R.reshape(normed, relax.ShapeExpr(op.shape))
+    return [_scale_and_shift(op, normed, weight, bias), *statistics]
 
 
 @converts("_native_batch_norm_legit.no_stats")
@@ -55,11 +64,11 @@ def _norm_by_own_statistics(
     op: AtenOp, x: Any, weight: Any, bias: Any, training: bool, momentum: float, eps: float
 ) -> list[Any]:
     """Instance norm too, which PyTorch spells as a batch of one."""
-    normed = _standardised(op, op.widen(x), [0, *range(2, x.ty.ndim)], eps)
-    return [_scale_and_shift(op, normed, weight, bias)]
+    normed, *statistics = _standardised(op, op.widen(x), [0, *range(2, x.ty.ndim)], eps)
+    return [_scale_and_shift(op, normed, weight, bias), *statistics]
 
 
-@converts("_native_batch_norm_legit_no_training.default")
+@converts("_native_batch_norm_legit_no_training.default", results=1)
 def _batch_norm(
     op: AtenOp, x: Any, weight: Any, bias: Any, mean: Any, variance: Any, _: float, eps: float
 ) -> list[Any]:
@@ -86,7 +95,7 @@ def _pool(op: AtenOp, kind: str, x: Any, **settings: Any) -> relax.Expr:
     return R.squeeze(pool(R.expand_dims(x, 0), **settings), 0)
 
 
-@converts("max_pool2d_with_indices.default", "max_pool3d_with_indices.default")
+@converts("max_pool2d_with_indices.default", "max_pool3d_with_indices.default", results=1)
 def _max_pool(
     op: AtenOp,
     x: Any,
@@ -100,7 +109,12 @@ def _max_pool(
     return [_pool(op, "max", x, pool_size=window, strides=stride or window, **settings)]
 
 
-@converts("avg_pool2d.default", "avg_pool3d.default")
+def _has_divisor(node: Any) -> str | None:
+    is_given = arguments_of(node).get("divisor_override") is not None
+    return "divisor_override is not supported" if is_given else None
+
+
+@converts("avg_pool2d.default", "avg_pool3d.default", unless=_has_divisor)
 def _average_pool(
     op: AtenOp,
     x: Any,
@@ -111,18 +125,18 @@ def _average_pool(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> relax.Expr:
-    if divisor_override is not None:
-        raise Unsupported("divisor_override is not supported")
     settings = {"strides": stride or window, "padding": padding, "ceil_mode": ceil_mode}
     return _pool(op, "avg", x, pool_size=window, count_include_pad=count_include_pad, **settings)
 
 
-@converts("_adaptive_avg_pool2d.default", "_adaptive_avg_pool3d.default")
+@converts(
+    "_adaptive_avg_pool2d.default", "_adaptive_avg_pool3d.default", unless=dynamic("output_size")
+)
 def _adaptive_average_pool(op: AtenOp, x: Any, output_size: Any) -> relax.Expr:
     return _pool(op, "adaptive_avg", x, output_size=output_size)
 
 
-@converts("torchvision.roi_align.default")
+@converts("torchvision.roi_align.default", unless=dynamic("pooled_height", "pooled_width"))
 def _roi_align(op: AtenOp, x: Any, boxes: Any, scale: float, *rest: Any) -> relax.Expr:
     height, width, samples, aligned = rest
     if aligned:

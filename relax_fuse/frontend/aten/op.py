@@ -10,6 +10,7 @@ import ml_dtypes  # noqa: F401  Gives NumPy the name "bfloat16".
 import numpy as np
 import torch
 import tvm
+from torch.utils._pytree import tree_leaves
 from tvm import relax
 
 from ..extents import as_tensor, wide
@@ -17,9 +18,14 @@ from .constants import Constants
 from .sizes import Sizes
 
 Converter = Callable[..., Any]
+Objection = Callable[[Any], str | None]
 
 #: By `name_of` the call. A converter takes an `AtenOp`, and then the call's own arguments.
 CONVERTERS: dict[str, Converter] = {}
+#: How many of its results a converter gives, if not all.
+RESULTS: dict[str, int] = {}
+#: Each takes a node, and says why that use of the op cannot be converted, or gives None.
+OBJECTIONS: dict[str, Objection] = {}
 FOR_TRAINING = "dropout is for training; call eval() on the model"
 
 
@@ -27,12 +33,44 @@ class Unsupported(Exception):
     """This use of an op cannot be imported."""
 
 
-def converts(*names: str) -> Callable[[Converter], Converter]:
+def converts(
+    *names: str, results: int | None = None, unless: Objection | None = None
+) -> Callable[[Converter], Converter]:
+    """A converter states its limits here, so that they can be asked about before it runs."""
+
     def register(converter: Converter) -> Converter:
         CONVERTERS.update(dict.fromkeys(names, converter))
+        RESULTS.update(dict.fromkeys(names, results) if results else {})
+        OBJECTIONS.update(dict.fromkeys(names, unless) if unless else {})
         return converter
 
     return register
+
+
+def arguments_of(node: Any) -> dict[str, Any]:
+    """The arguments that a call gives, by their names in the op's schema."""
+    names = [argument.name for argument in node.target._schema.arguments]
+    return {**dict(zip(names, node.args, strict=False)), **node.kwargs}
+
+
+def dynamic(*names: str) -> Objection:
+    """Objects to a call in which one of these arguments is not a fixed number."""
+
+    def objection(node: Any) -> str | None:
+        given = arguments_of(node)
+        for name in names:
+            numbers = map(example_of, tree_leaves(given.get(name)))
+            if not all(map(_is_fixed, numbers)):
+                return f"{name} must be static"
+        return None
+
+    return objection
+
+
+def _is_fixed(number: Any) -> bool:
+    if isinstance(number, torch.SymInt):
+        return bool(number.node.expr.is_Integer)
+    return isinstance(number, int | float | None)
 
 
 @dataclass(frozen=True)
@@ -60,14 +98,9 @@ class AtenOp:
     def shape(self) -> list[Any]:
         return self.sizes.shape(self.example.shape)
 
-    def named_nodes(self) -> dict[str, Any]:
-        """The arguments that the call gives, by their names in the op's schema."""
-        names = [argument.name for argument in self.node.target._schema.arguments]
-        return {**dict(zip(names, self.node.args, strict=False)), **self.node.kwargs}
-
     def named_arguments(self) -> dict[str, Any]:
-        """As `named_nodes`, converted."""
-        return dict(torch.fx.node.map_arg(self.named_nodes(), self.value_of))
+        """As `arguments_of`, converted."""
+        return dict(torch.fx.node.map_arg(arguments_of(self.node), self.value_of))
 
     def emit(self, expr: relax.Expr) -> relax.Var:
         return self.builder.emit(expr)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from tvm import relax
 
 from ..extents import are_equal, shape_of, wide
-from .op import AtenOp, Unsupported, converts, counting, dtype_of, widened
+from .op import AtenOp, arguments_of, converts, counting, dtype_of, dynamic, example_of, widened
 
 R = relax.op
 
@@ -27,7 +28,7 @@ def _matmul(op: AtenOp, left: Any, right: Any) -> relax.Expr:
     return R.multiply(left, right) if are_equal(shape_of(left)[-1], 1) else product(op, left, right)
 
 
-@converts("addmm.default", "_sparse_addmm.default")
+@converts("addmm.default", "_sparse_addmm.default", unless=dynamic("alpha", "beta"))
 def _addmm(
     op: AtenOp, bias: Any, left: Any, right: Any, beta: float = 1, alpha: float = 1
 ) -> relax.Expr:
@@ -36,13 +37,21 @@ def _addmm(
     return R.add(result, scaled(op, op.widen(bias), beta)) if beta else result
 
 
-@converts("_grouped_mm.default", "transformers.grouped_mm_fallback.default")
+def _is_other_grouping(node: Any) -> str | None:
+    x, weights, *rest = map(example_of, arguments_of(node).values())
+    tensors = [argument for argument in rest if isinstance(argument, torch.Tensor)]
+    if (x.ndim, weights.ndim, [t.is_floating_point() for t in tensors]) == (2, 3, [False]):
+        return None
+    return "only rows in groups times a stack of weights, with no bias"
+
+
+@converts(
+    "_grouped_mm.default", "transformers.grouped_mm_fallback.default", unless=_is_other_grouping
+)
 def _grouped_matmul(
     op: AtenOp, x: Any, weights: Any, offs: Any = None, bias: Any = None, out_dtype: Any = None
 ) -> relax.Expr:
     """Each row times its group's weights. The compiler reads those in place."""
-    if (x.ty.ndim, weights.ty.ndim) != (2, 3) or offs is None or bias is not None:
-        raise Unsupported("only rows in groups times a stack of weights, with no bias")
     # Products that share their groups are routed once.
     count, groups = shape_of(x)[0], op.shared.get(offs)
     if groups is None or not are_equal(shape_of(groups)[0], count):
@@ -54,7 +63,10 @@ def _grouped_matmul(
     return R.squeeze(product(op, R.expand_dims(x, 1), R.take(weights, groups, 0)), 1)
 
 
-@converts("convolution.default")
+@converts(
+    "convolution.default",
+    unless=dynamic("stride", "padding", "dilation", "output_padding", "groups"),
+)
 def _convolution(
     op: AtenOp,
     x: Any,

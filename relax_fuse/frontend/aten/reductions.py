@@ -8,7 +8,7 @@ from typing import Any
 from tvm import relax
 
 from ..extents import are_equal, shape_of, wide
-from .op import AtenOp, Unsupported, converts, dtype_of, name_of
+from .op import AtenOp, arguments_of, converts, dtype_of, dynamic, name_of
 
 R = relax.op
 
@@ -154,22 +154,24 @@ def _sort(
     return [R.gather_elements(x, places, dim), places]
 
 
-@converts("topk.default")
+@converts("topk.default", unless=dynamic("k"))
 def _topk(
     op: AtenOp, x: Any, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> list[relax.Expr]:
-    if not isinstance(k, int):
-        raise Unsupported("k must be static")
     x = _ordered(op, x)
     op.require(wide(shape_of(x)[dim]) >= k)
     both = op.emit(R.topk(x, k, dim, "both", largest, "int64"))
     return [both[0], both[1]]
 
 
-@converts("histc.default")
+def _has_no_range(node: Any) -> str | None:
+    given = arguments_of(node)
+    is_open = given.get("min", 0) == given.get("max", 0)
+    return "give min and max" if is_open else dynamic("bins", "min", "max")(node)
+
+
+@converts("histc.default", unless=_has_no_range)
 def _histogram(op: AtenOp, x: Any, bins: int = 100, min: float = 0, max: float = 0) -> relax.Expr:
-    if min == max:
-        raise Unsupported("give min and max")
     # Which bin gets a number near an edge depends on each rounding, so these are PyTorch's.
     dtype = op.dtype if op.example.is_floating_point() else "float64"
     x = op.cast(R.reshape(x, [1, -1]), dtype)

@@ -11,8 +11,8 @@ import tvm
 from tvm import relax
 
 from ..extents import wide
-from .op import AtenOp, Unsupported, converts, example_of, name_of
-from .sizes import UnknownSize
+from .op import CONVERTERS, AtenOp, Unsupported, converts, example_of, name_of
+from .sizes import UnknownSize, is_expressible
 
 R = relax.op
 
@@ -40,6 +40,15 @@ _ARITHMETIC: dict[str, Callable[..., relax.Expr]] = {
     "or_": R.maximum,
     "sym_not": lambda x: R.equal(x, relax.const(0, "float64")),
 }
+
+
+def is_computable(number: Any) -> bool:
+    """Whether kernels, or the host, can work out a node that is a dynamic number."""
+    if isinstance(example := example_of(number), torch.SymInt):
+        return is_expressible(example)
+    if number.op == "placeholder" or name_of(number) in CONVERTERS:
+        return True
+    return name_of(number) in _ARITHMETIC and all(map(is_computable, number.all_input_nodes))
 
 
 def arithmetic(op: AtenOp, *numbers: Any) -> relax.Expr:

@@ -76,6 +76,19 @@ class UnknownSize(Exception):
     """A size that the shapes of the inputs do not give."""
 
 
+def is_expressible(size: Any) -> bool:
+    """Whether an extent can be written in terms of its symbols."""
+
+    def can_convert(expr: Any) -> bool:
+        if expr.is_Symbol or expr.is_Integer:
+            return bool(expr.is_integer)
+        is_power = expr.is_Pow and expr.exp.is_Integer and expr.exp > 0
+        is_known = is_power or type(expr).__name__ in _ON_INTEGERS
+        return bool(is_known) and all(map(can_convert, expr.args))
+
+    return not isinstance(size, torch.SymInt) or can_convert(size.node.expr)
+
+
 class Sizes:
     def __init__(self) -> None:
         #: What the model asserts of its sizes, with `torch._check`.

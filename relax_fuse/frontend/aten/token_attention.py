@@ -11,8 +11,8 @@ from tvm import relax
 
 from ..extents import are_equal, is_provable, shape_of
 from ..scores import Scores
-from .attention import padded, scores_of
-from .op import AtenOp, Unsupported, converts, counting
+from .attention import drops_out, padded, scores_of
+from .op import AtenOp, arguments_of, converts, counting, example_of
 from .views import permute
 
 R = relax.op
@@ -21,6 +21,7 @@ FLASH, VARIABLE_LENGTH = "_flash_attention_forward.default", "torch_attn._varlen
 EFFICIENT = "_efficient_attention_forward.default"
 #: The values of `custom_mask_type`.
 _NOT_CAUSAL, _UPPER_LEFT, _LOWER_RIGHT = range(3)
+_BOTH_OFFSETS = "packed sequences need the offsets of both queries and keys"
 
 
 @dataclass(frozen=True)
@@ -71,10 +72,8 @@ class _Packing:
 
 
 def _packing(op: AtenOp, queries: Any, keys: Any, used: Any) -> _Packing | None:
-    if queries is None and keys is None and used is None:
+    if queries is None:
         return None
-    if queries is None or keys is None:
-        raise Unsupported("packed sequences need the offsets of both queries and keys")
     offsets = op.cast(queries, "int64"), op.cast(keys, "int64")
     return _Packing(op, *offsets, None if used is None else op.cast(used, "int64"))
 
@@ -90,18 +89,25 @@ def _diagonal(scores: Scores, packing: _Packing | None, *, is_lower_right: bool)
     return scores.rows(scores.keys - scores.queries if is_lower_right else 0)
 
 
-@converts(EFFICIENT)
+def _against_efficient(node: Any) -> str | None:
+    given = arguments_of(node)
+    if (corner := given["custom_mask_type"]) not in (_NOT_CAUSAL, _UPPER_LEFT, _LOWER_RIGHT):
+        return f"there is no custom_mask_type {corner}"
+    if given.get("window_size") and corner == _NOT_CAUSAL:
+        return "a window needs a causal mask"
+    if (given["cu_seqlens_q"] is None) != (given["cu_seqlens_k"] is None):
+        return _BOTH_OFFSETS
+    if given["cu_seqlens_q"] is not None and given["bias"] is not None:
+        return "packed sequences take no bias"
+    return drops_out(node)
+
+
+@converts(EFFICIENT, results=2, unless=_against_efficient)
 def _efficient(op: AtenOp, query: Any, key: Any, value: Any, *_: Any, **__: Any) -> list[Any]:
     options = op.named_arguments()
     corner, window = options["custom_mask_type"], options.get("window_size") or None
-    if corner not in (_NOT_CAUSAL, _UPPER_LEFT, _LOWER_RIGHT):
-        raise Unsupported(f"there is no custom_mask_type {corner}")
-    if window and corner == _NOT_CAUSAL:
-        raise Unsupported("a window needs a causal mask")
     offsets = options["cu_seqlens_q"], options["cu_seqlens_k"]
-    packing = _packing(op, *offsets, None if offsets[0] is None else options.get("seqlen_k"))
-    if packing and options["bias"] is not None:
-        raise Unsupported("packed sequences take no bias")
+    packing = _packing(op, *offsets, options.get("seqlen_k"))
 
     query, key, value = (_swapped(op, x) for x in (query, key, value))
     scores = scores_of(op, query, key, options)
@@ -127,7 +133,24 @@ def _unpacked(op: AtenOp, log_sum_exp: relax.Expr, packing: _Packing) -> relax.E
     return R.permute_dims(filled, [1, 0, 2])
 
 
-@converts(VARIABLE_LENGTH)
+def _against_flash(node: Any) -> str | None:
+    given = {name: x for name, x in arguments_of(node).items() if x is not None}
+    has_queries, has_keys = (bool({f"cu_seq_{x}", f"cum_seq_{x}"} & {*given}) for x in "qk")
+    if "block_table" in given and "seqused_k" not in given:
+        return "a block_table needs seqused_k"
+    if has_queries != (has_keys or "block_table" in given):
+        return _BOTH_OFFSETS
+    if "seqused_k" in given and not has_queries:
+        return _BOTH_OFFSETS
+    if "alibi_slopes" in given and has_queries and example_of(given["alibi_slopes"]).ndim > 1:
+        return "packed sequences take one ALiBi slope for each head"
+    if "alibi_slopes" in given and any(part.args[1] == 1 and part.users for part in node.users):
+        # Under a causal mask, flash attention's is off by a number for each row.
+        return "under ALiBi, its log-sum-exp is not computed"
+    return drops_out(node)
+
+
+@converts(VARIABLE_LENGTH, results=2, unless=_against_flash)
 def _variable_length(op: AtenOp, query: Any, key: Any, value: Any, *_: Any, **__: Any) -> list[Any]:
     options = op.named_arguments()
     left, right = options.get("window_size") or (None, None)
@@ -136,7 +159,7 @@ def _variable_length(op: AtenOp, query: Any, key: Any, value: Any, *_: Any, **__
     return _flash_with(op, query, key, value, options)
 
 
-@converts(FLASH)
+@converts(FLASH, results=2, unless=_against_flash)
 def _flash(op: AtenOp, query: Any, key: Any, value: Any, *_: Any, **__: Any) -> list[Any]:
     return _flash_with(op, query, key, value, op.named_arguments())
 
@@ -146,8 +169,6 @@ def _flash_with(
 ) -> list[Any]:
     key_offsets = options["cum_seq_k"]
     if (table := options.get("block_table")) is not None:
-        if options.get("seqused_k") is None:
-            raise Unsupported("a block_table needs seqused_k")
         (sequences, pages), page = shape_of(table), shape_of(key)[1]
         key_offsets = R.multiply(counting(sequences + 1), op.cast(pages * page, "int64"))
         key, value = (_gathered_pages(op, pool, table) for pool in (key, value))
@@ -157,15 +178,12 @@ def _flash_with(
     scores = scores_of(op, query, key, options)
     diagonal = _diagonal(scores, packing, is_lower_right=True)
     if (slopes := options.get("alibi_slopes")) is not None:
-        if packing and slopes.ty.ndim > 1:
-            raise Unsupported("packed sequences take one ALiBi slope for each head")
         distance = scores.number(R.abs(R.subtract(diagonal, scores.columns())))
         scores.mask(R.multiply(R.negative(R.expand_dims(slopes, [-2, -1])), distance))
     before, after = (_reach(op, options.get(f"window_size_{side}")) for side in ("left", "right"))
     scores.keep_band(diagonal, before, 0 if options.get("is_causal") else after)
     result = _swapped(op, scores.mix(packing.cleared(value) if packing else value))
-    # Under a causal mask, flash attention's ALiBi is off by a number for each row.
-    return [result] if slopes is not None else [result, scores.log_sum_exp(when_blind=math.inf)]
+    return [result, scores.log_sum_exp(when_blind=math.inf)]
 
 
 def _reach(op: AtenOp, window: Any) -> Any:

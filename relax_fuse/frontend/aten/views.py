@@ -6,13 +6,11 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 from tvm import relax, tirx
 
 from ..extents import are_equal, is_provable, shape_of, simplified, wide
 from .casts import converted
-from .op import AtenOp, Unsupported, converts, counting, name_of
+from .op import AtenOp, converts, counting
 
 R = relax.op
 
@@ -159,14 +157,14 @@ def _split(op: AtenOp, x: Any, lengths: Sequence[Any], dim: int = 0) -> list[rel
     return [op.emit(cut(x, dim, sum(lengths[:at]), n)) for at, n in enumerate(lengths)]
 
 
-def _in_memory(op: AtenOp, x: relax.Expr, order: Sequence[int], kept: int = 0) -> relax.Expr:
+def in_memory(op: AtenOp, x: relax.Expr, order: Sequence[int], kept: int = 0) -> relax.Expr:
     """The axes of `x` in `order`, all but the first `kept` as one."""
     shape = [shape_of(x)[axis] for axis in order]
     flat = relax.ShapeExpr([*shape[:kept], math.prod(shape[kept:])])
     return op.emit(R.reshape(permute(op, x, order), flat))
 
 
-def _overwritten(
+def overwritten(
     op: AtenOp,
     x: relax.Expr,
     order: Sequence[int],
@@ -174,9 +172,9 @@ def _overwritten(
     places: relax.Expr,
     source: relax.Expr,
 ) -> relax.Expr:
-    """`x` with `source` at `places` along the last axis of `_in_memory`."""
+    """`x` with `source` at `places` along the last axis of `in_memory`."""
     places = R.broadcast_to(places, shape_of(source))
-    flat = R.scatter_elements(_in_memory(op, x, order, kept), places, source, kept)
+    flat = R.scatter_elements(in_memory(op, x, order, kept), places, source, kept)
     result = op.emit(R.reshape(flat, relax.ShapeExpr([shape_of(x)[axis] for axis in order])))
     return permute(op, result, [order.index(axis) for axis in range(len(order))])
 
@@ -198,13 +196,13 @@ def _diagonal_places(
 @converts("diagonal.default")
 def _diagonal(op: AtenOp, x: Any, *where: int, **named: int) -> relax.Expr:
     order, places = _diagonal_places(op, x, op.shape[-1], *where, **named)
-    return R.take(_in_memory(op, x, order, x.ty.ndim - 2), places, x.ty.ndim - 2)
+    return R.take(in_memory(op, x, order, x.ty.ndim - 2), places, x.ty.ndim - 2)
 
 
 @converts("diagonal_scatter.default")
 def _diagonal_scatter(op: AtenOp, x: Any, source: Any, *where: int, **named: int) -> relax.Expr:
     order, places = _diagonal_places(op, x, shape_of(source)[-1], *where, **named)
-    return _overwritten(op, x, order, x.ty.ndim - 2, places, op.cast(source, op.dtype))
+    return overwritten(op, x, order, x.ty.ndim - 2, places, op.cast(source, op.dtype))
 
 
 @converts("constant_pad_nd.default")
@@ -240,65 +238,3 @@ def _unfold(op: AtenOp, x: Any, dim: int, size: Any, step: Any) -> relax.Expr:
     starts = R.multiply(counting(op.shape[dim]), op.cast(step, "int64"))
     windows = op.emit(R.take(x, R.add(R.expand_dims(starts, 1), counting(size)), dim))
     return permute(op, windows, [*range(dim + 1), *range(dim + 2, rank + 1), dim + 1])
-
-
-def _storage_of(node: torch.fx.Node) -> torch.fx.Node:
-    """The tensor that a chain of views began with."""
-    while node.op == "call_function":
-        maker = node.args[0] if name_of(node) == "getitem" else node
-        if not getattr(maker.target, "is_view", False):
-            break
-        node = maker.args[0]
-    return node
-
-
-def _as_sampled(size: Any) -> int:
-    """Its value in the example. Unlike `int`, this does not make the size static."""
-    return size.node.hint if isinstance(size, torch.SymInt) else size
-
-
-def _strided_places(
-    op: AtenOp, node: torch.fx.Node, shape: Any, strides: Any, offset: Any = None
-) -> tuple[list[int], relax.Expr]:
-    """The order of the axes of `node` in its storage, and the places of a view in that."""
-    base = node.meta["val"]
-    order = sorted(range(base.ndim), key=lambda axis: -_as_sampled(base.stride(axis)))
-    stride = 1
-    for axis in reversed(order):
-        if not statically_known_true((base.shape[axis] == 1) | (base.stride(axis) == stride)):
-            raise Unsupported(f"it needs the memory of {node.name}, which has gaps or overlaps")
-        stride *= base.shape[axis]
-    span = op.sizes.extent(base.numel())
-
-    view = op.node.args[0].meta["val"]
-    if offset is None:
-        first = wide(op.sizes.extent(view.storage_offset() - base.storage_offset()))
-    else:
-        first = wide(offset) - op.sizes.extent(base.storage_offset())
-    last = first + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
-    is_within = tirx.any(wide(math.prod(shape)) <= 0, tirx.all(first >= 0, last < span))
-    if is_provable(tirx.Not(is_within)):
-        raise Unsupported(f"it needs memory beyond {node.name}, which is itself a view")
-    op.require(is_within)
-
-    places = op.cast(simplified(first), "int64")
-    for extent, stride in zip(shape, strides, strict=True):
-        steps = R.multiply(counting(extent), op.cast(stride, "int64"))
-        places = R.add(R.expand_dims(places, -1), steps)
-    return order, places
-
-
-@converts("as_strided.default")
-def _as_strided(op: AtenOp, _: Any, *view: Any) -> relax.Expr:
-    """The strides and the offset are in the storage, of which the operand may be any part."""
-    node = _storage_of(op.node.args[0])
-    order, places = _strided_places(op, node, *view)
-    return R.take(_in_memory(op, op.value_of(node), order), places, 0)
-
-
-@converts("as_strided_scatter.default")
-def _as_strided_scatter(op: AtenOp, x: Any, source: Any, *view: Any) -> relax.Expr:
-    """This is how PyTorch spells a write to one of several inputs that share their storage."""
-    order, places = _strided_places(op, op.node.args[0], *view)
-    places, source = (op.emit(R.flatten(y)) for y in (places, op.cast(source, op.dtype)))
-    return _overwritten(op, x, order, 0, places, source)

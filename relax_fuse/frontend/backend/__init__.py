@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
-import threading
+import functools
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch._dynamo.backends.common import aot_autograd
-from torch._subclasses.fake_tensor import unset_fake_temporarily
-from torch.fx import GraphModule, Node
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.fx import GraphModule
 
 from relax_fuse.errors import UsageError
-from relax_fuse.target.devices import resolve_device
 
-from ..aten import decompositions, flex_spelled_out, import_graph, own_composites
-from .kernels import compile_kernels
-from .results import Results, example_of, is_tensor
+from ..aten import decompositions, flex_spelled_out, own_composites
+from ..aten.constants import Constants, tensors_held
+from ..aten.refusals import label_of, refusals
+from .compiled import Compiled
+from .partition import partitioned
+from .results import only_viewed
 from .specialising import fix_heads, fix_loose_integers
-from .wrapper import Wrapper
 
-#: In bytes. TVM's host code insists on it.
-_ALIGNMENT = 64
+#: PyTorch's. Kernels are chosen by rule, so there is nothing to tune.
+_MODES = ("default", "lite", "max-autotune-no-cudagraphs")
+_MODES_WITH_CUDA_GRAPHS = ("reduce-overhead", "max-autotune")
+_PLACES = ("pytorch", "error")
 
 
 def compile_graph(
@@ -31,73 +34,48 @@ def compile_graph(
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
-    """`options` are those of `get_pipeline`."""
-    if mode is not None:
-        raise UsageError(f"the relax_fuse backend has no modes, so {mode!r} means nothing to it")
+    """`options` are those of `get_pipeline`, and `unsupported`: "pytorch" or "error"."""
+    if mode in _MODES_WITH_CUDA_GRAPHS:
+        _warn_once(f"relax_fuse captures no CUDA graphs, so mode={mode!r} changes nothing.")
+    elif mode not in (None, *_MODES):
+        known = ", ".join((*_MODES, *_MODES_WITH_CUDA_GRAPHS))
+        raise UsageError(f"torch.compile has no mode {mode!r}: its modes are {known}")
+    settings = dict(options or {})
+    if (place := settings.pop("unsupported", "pytorch")) not in _PLACES:
+        raise UsageError(f"unsupported is {place!r}, and must be 'pytorch' or 'error'")
 
-    def for_training(*_: Any) -> None:
-        raise UsageError(
-            "the relax_fuse backend is for inference only: call the model under torch.no_grad() "
-            "or torch.inference_mode()"
-        )
+    def backward(graph: GraphModule, _: Any) -> Any:
+        return _compile(graph, settings, is_strict=place == "error")
+
+    def forward(graph: GraphModule, inputs: Any) -> Any:
+        # A backward graph is compiled too late to add guards.
+        graph.graph.eliminate_dead_code()
+        fix_heads(graph.graph)
+        fix_loose_integers(graph.graph)
+        return backward(graph, inputs)
 
     with own_composites(), flex_spelled_out(module):
         return aot_autograd(
-            fw_compiler=for_training,
-            inference_compiler=lambda graph, _: _Compiled(graph, options or {}),
+            fw_compiler=forward,
+            bw_compiler=backward,
+            partition_fn=min_cut_rematerialization_partition,
             decompositions=dict(decompositions().items()),
         )(module, example_inputs)
 
 
-class _Compiled:
-    """One graph, as a function of PyTorch's tensors."""
-
-    _boxed_call = True
-
-    def __init__(self, module: GraphModule, options: Mapping[str, Any]) -> None:
-        self._results = Results(module.graph)
-        module.graph.output_node().args = (self._results.computed,)
-        module.graph.eliminate_dead_code()
-        placeholders = module.graph.find_nodes(op="placeholder")
-        fix_heads(module.graph)
-        fix_loose_integers(placeholders)
-        inputs = list(filter(is_tensor, placeholders))
-        self._device = _device_for([*inputs, *self._results.computed])
-        with unset_fake_temporarily():
-            mod = import_graph(module, inputs, self._results.computed)
-            self._wrapper = Wrapper(compile_kernels(mod, self._device, options))
-        # TVM sets a kernel up at its first launch, and another thread must not launch it meanwhile.
-        self._launching = threading.Lock()
-
-    def __call__(self, args: list[Any]) -> list[Any]:
-        tensors = [_on(self._device, arg) for arg in args if isinstance(arg, torch.Tensor)]
-        # TVM would leave the kernels' GPU as the thread's current one.
-        with self._launching, torch.cuda.device(self._device.index if self._is_gpu else -1):
-            computed = self._wrapper(tensors)
-        return self._results.as_in_eager(args, computed)
-
-    @property
-    def _is_gpu(self) -> bool:
-        return bool(self._device.type == "cuda")
+def _compile(module: GraphModule, options: Mapping[str, Any], *, is_strict: bool) -> Any:
+    constants = Constants(module.graph, tensors_held(module.graph))
+    refused = refusals(module.graph, constants)
+    if only_viewed(module.graph).issuperset(refused):
+        return Compiled(module, options)
+    reasons = sorted({f"{label_of(node)}: {reason}" for node, reason in refused.items()})
+    if is_strict:
+        raise UsageError(f"these PyTorch ops cannot be compiled: {'; '.join(reasons)}")
+    for reason in reasons:
+        _warn_once(f"relax_fuse leaves to PyTorch {reason}.")
+    return partitioned(module, refused, constants, lambda part: Compiled(part, options))
 
 
-def _device_for(nodes: Sequence[Node]) -> torch.device:
-    """The GPU that the tensors are on, or else the current one. The CPU stands for the emulator."""
-    if resolve_device("auto") == "emulator":
-        return torch.device("cpu")
-    if not torch.cuda.is_available():
-        raise UsageError("there is a GPU, but this PyTorch cannot use it: install a CUDA build")
-    on_gpus = (example_of(node).device for node in nodes if example_of(node).is_cuda)
-    return next(on_gpus, None) or torch.device("cuda", torch.cuda.current_device())
-
-
-def _on(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
-    """`tensor` as kernels can read it, which is nearly always as it is."""
-    if tensor.device != device:
-        # This is how a dynamic float arrives. A copy could not be captured in a CUDA graph.
-        if tensor.is_cpu and tensor.ndim == 0 and tensor.dtype == torch.float64:
-            return torch.full((), tensor.item(), dtype=tensor.dtype, device=device)
-        tensor = tensor.to(device)
-    if not tensor.is_contiguous():
-        return tensor.to_dense().contiguous()
-    return tensor.clone() if tensor.data_ptr() % _ALIGNMENT else tensor
+@functools.cache
+def _warn_once(message: str) -> None:
+    logging.getLogger("relax_fuse").warning(message)

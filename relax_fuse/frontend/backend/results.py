@@ -38,20 +38,13 @@ class Results:
     def __init__(self, graph: Graph) -> None:
         self._placeholders = graph.find_nodes(op="placeholder")
         self._outputs = list(graph.output_node().args[0])
-        tensors = list(dict.fromkeys(filter(is_tensor, self._outputs)))
-        owners = {node: _owner(node) for node in tensors}
-        sharers = Counter(owners.values())
-        # A lone view of an intermediate is cheaper to compute than all that it is a view of.
-        self._bases = {
-            node: owner if owner.op == "placeholder" or sharers[owner] > 1 else node
-            for node, owner in owners.items()
-        }
+        self._bases = _bases_of(self._outputs)
         bases = dict.fromkeys(self._bases.values())
         self.computed = [base for base in bases if base.op != "placeholder"]
         self._given = {base: at for at, base in enumerate(self._placeholders) if base in bases}
         self._devices = {base: example_of(base).device for base in self.computed}
         self._symbols = self._spellings()
-        self._layouts = {node: self._layout(node) for node in (*tensors, *bases)}
+        self._layouts = {node: self._layout(node) for node in (*self._bases, *bases)}
         self._numbers = [None if is_tensor(x) else self._returned(x) for x in self._outputs]
 
     def as_in_eager(self, args: Sequence[Any], computed: Sequence[torch.Tensor]) -> list[Any]:
@@ -64,8 +57,12 @@ class Results:
         for node, base in self._bases.items():
             if node is not base:
                 shape, strides, offset = self._layouts[node](args, computed)
+                _, base_strides, base_offset = self._layouts[base](args, computed)
                 whole, dtype = tensors[base], example_of(node).dtype
-                moved = whole.storage_offset() - self._layouts[base](args, computed)[2]
+                if not _has_strides(whole, base_strides):
+                    # An op that ran in PyTorch need not give the strides that were traced.
+                    whole = tensors[base] = _lay_out(whole, base_strides, 0)
+                moved = whole.storage_offset() - base_offset
                 offset += moved * whole.itemsize // dtype.itemsize
                 if dtype != whole.dtype:
                     whole = whole.new_empty(0, dtype=dtype).set_(whole.untyped_storage())
@@ -126,6 +123,27 @@ class _Printer(PythonPrinter):
         return self._places[symbol]
 
 
+def only_viewed(graph: Graph) -> set[Node]:
+    """The views that no kernel needs, as they are made of a result afterwards."""
+    output = graph.output_node()
+    bases = _bases_of(output.args[0])
+    needed, unneeded = set(bases.values()), {output}
+    for node in reversed(graph.nodes):
+        if is_tensor(node) and node not in needed and unneeded.issuperset(node.users):
+            unneeded.add(node)
+    return unneeded - {output}
+
+
+def _bases_of(outputs: Sequence[Any]) -> dict[Node, Node]:
+    owners = {node: _owner(node) for node in filter(is_tensor, outputs)}
+    sharers = Counter(owners.values())
+    # A lone view of an intermediate is cheaper to compute than all that it is a view of.
+    return {
+        node: owner if owner.op == "placeholder" or sharers[owner] > 1 else node
+        for node, owner in owners.items()
+    }
+
+
 def _owner(view: Node) -> Node:
     """The node that made the storage of `view`. Inputs that share one now may not at every call."""
     storage, owner = StorageWeakRef(example_of(view).untyped_storage()), view
@@ -139,13 +157,17 @@ def _owner(view: Node) -> Node:
     return owner
 
 
+def _has_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> bool:
+    steps = zip(tensor.stride(), strides, tensor.shape, strict=True)
+    return tensor.numel() == 0 or all(a == b or n == 1 for a, b, n in steps)
+
+
 def _lay_out(tensor: torch.Tensor, strides: tuple[int, ...], offset: int) -> torch.Tensor:
     """Code that PyTorch has traced after this graph counts on the strides that it saw."""
     if tensor.stride() == strides and offset == 0:
         return tensor
     shape = tensor.shape
-    is_same = all(a == b or n == 1 for a, b, n in zip(tensor.stride(), strides, shape, strict=True))
-    if (is_same and offset == 0) or tensor.numel() == 0:
+    if (_has_strides(tensor, strides) and offset == 0) or tensor.numel() == 0:
         return tensor.as_strided_(shape, strides)
     span = offset + 1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
     result = tensor.new_empty(span).as_strided_(shape, strides, offset)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Graph
+from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from ..aten.attention import OVERLOADS
 from ..aten.op import name_of
+from ..aten.refusals import objection_to
+from ..aten.sizes import is_expressible
 from ..aten.token_attention import EFFICIENT, FLASH, VARIABLE_LENGTH
 from .results import example_of, is_tensor
 
@@ -28,11 +29,20 @@ def fix_heads(graph: Graph) -> None:
                     int(x.shape[axis])
 
 
-def fix_loose_integers(placeholders: Sequence[Node]) -> None:
-    """Kernels learn sizes from their tensors, and so no integer that is not an extent."""
-    shapes = (example_of(node).shape for node in placeholders if is_tensor(node))
-    extents = {n.node.expr for shape in shapes for n in shape if isinstance(n, torch.SymInt)}
-    for node in placeholders:
-        value = example_of(node)
-        if isinstance(value, torch.SymInt) and node.users and value.node.expr not in extents:
-            int(value)
+def fix_loose_integers(graph: Graph) -> None:
+    """One that is no extent is passed as if it were, unless it is negative or an op objects."""
+    placeholders = graph.find_nodes(op="placeholder")
+    shapes = (tuple(example_of(node).shape) for node in placeholders if is_tensor(node))
+    extents = {symbol for shape in shapes for symbol in free_symbols(shape)}
+
+    integers = (example_of(node) for node in placeholders if node.users)
+    loose = {x.node.expr: x for x in integers if isinstance(x, torch.SymInt)}
+    loose = {symbol: x for symbol, x in loose.items() if symbol not in extents}
+    fixed = {symbol for symbol, integer in loose.items() if integer < 0}
+    for node in graph.nodes if loose else ():
+        has_objection = node.op == "call_function" and objection_to(node)
+        for size in map(example_of, node.all_input_nodes):
+            if isinstance(size, torch.SymInt) and (has_objection or not is_expressible(size)):
+                fixed |= size.node.expr.free_symbols
+    for symbol in fixed.intersection(loose):
+        int(loose[symbol])

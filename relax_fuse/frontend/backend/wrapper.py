@@ -8,6 +8,7 @@ launch goes to the stream that is current for its tensors. No name of the user's
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -47,7 +48,7 @@ class Wrapper:
             torch.cuda.current_stream(lowered.device).synchronize()
 
     def __call__(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        results = self._main(*tensors)
+        results = self._main(*map(_compact, tensors))
         # Relax has values where PyTorch has memory, so a copy may come back as its original.
         taken = self._constants.union(tensor.data_ptr() for tensor in tensors)
         owned = []
@@ -63,6 +64,7 @@ class _Writer:
         self.constants: dict[Any, torch.Tensor] = {}
         self.functions = {name: f"function{at}" for at, name in enumerate(lowered.functions)}
         self.namespace: dict[str, Any] = {
+            "compact": _compact,
             "device": lowered.device,
             "empty": torch.empty if lowered.device.type == "cuda" else _poisoned,
             "reshape": torch.ops.aten._unsafe_view.default,
@@ -134,7 +136,7 @@ class _Writer:
     def _empty(self, shape: Sequence[Any], dtype: Any, names: Names) -> str:
         extents = _tuple(_number(extent, names) for extent in shape)
         self.namespace[str(dtype)] = getattr(torch, str(dtype))
-        return f"empty({extents}, dtype={dtype}, device=device)"
+        return _compact_at(shape, f"empty({extents}, dtype={dtype}, device=device)")
 
     def _value(self, expr: Any) -> str:
         if expr in self._names:
@@ -162,7 +164,8 @@ class _Writer:
         name = str(getattr(callee, "global_symbol", None) or _op_of(call) or callee.name_hint)
         arguments = list(map(self._value, args))
         if name in ("relax.reshape", "vm.builtin.reshape"):
-            return f"reshape({', '.join(arguments)})"
+            shape = getattr(call.ty.shape, "values", None)
+            return _compact_at(shape, f"reshape({', '.join(arguments)})")
         if name == "relax.tensor_to_shape":
             return f"tuple({arguments[0]}.tolist())"
         if name == "relax.run.nonzero":
@@ -194,6 +197,21 @@ class _Writer:
 
     def _line(self, text: str) -> None:
         self.lines.append("    " * self._depth + text)
+
+
+def _compact(tensor: torch.Tensor) -> torch.Tensor:
+    """In strides, PyTorch counts an extent of 0 as 1. TVM's host code insists on 0."""
+    if tensor.numel():
+        return tensor
+    shape = tensor.shape
+    return tensor.as_strided(shape, [math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
+
+
+def _compact_at(shape: Sequence[Any] | None, tensor: str) -> str:
+    is_full = shape is not None and all(
+        isinstance(n, tirx.IntImm) and n.value for n in [*shape][1:]
+    )
+    return tensor if is_full else f"compact({tensor})"
 
 
 def _poisoned(shape: tuple[int, ...], *, dtype: torch.dtype, device: torch.device) -> torch.Tensor:

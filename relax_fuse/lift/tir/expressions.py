@@ -116,6 +116,9 @@ class Expressions:
         if name in ("min", "max"):
             return extremum(name, a, b)
         is_floored = name in ("floor_div", "floor_mod") or (name in ("div", "mod") and a.lo >= 0)
+        if name in ("floor_div", "floor_mod") and b.hi < 0:
+            # TVM's simplifier makes these of the padding up to a multiple.
+            return (a * -1) // (b * -1) if name == "floor_div" else (a * -1) % (b * -1) * -1
         if not is_floored or b.lo < 0:
             return None
         return a // b if name in ("floor_div", "div") else a % b
