@@ -66,6 +66,7 @@ class Emitter:
         self.lines: list[str] = []
         self.parameters = parameters
         self._unchecked: list[Lookup] = []
+        self._holds_checks = False
         self._known: dict[Node, _Array] = {}
         self._unrolled: dict[Var, str] = {}
         self._lanes: list[Var] = []
@@ -110,13 +111,22 @@ class Emitter:
 
     @contextmanager
     def block(self, opening: str, closing: str = "}") -> Iterator[None]:
-        known = dict(self._known)
+        outside = dict(self._known), self._unchecked, self._holds_checks
+        self._unchecked, self._holds_checks = [], False
         self.line(opening)
         self._depth += 1
         yield
         self._depth -= 1
         self.line(closing)
-        self._known = known
+        self._known, self._unchecked, self._holds_checks = outside
+
+    @contextmanager
+    def checks_last(self) -> Iterator[None]:
+        """Indices of this scope are checked at its end: a branch slows each shuffle after it."""
+        self._holds_checks = True
+        yield
+        self._holds_checks = False
+        self._check_indices()
 
     def declare(self, node: Node, type_name: str) -> str:
         dims = self._dims(node)
@@ -227,6 +237,10 @@ class Emitter:
             if node not in self._known:
                 self._emit(node)
         # After the loads, so that no branch stands between them.
+        if not self._holds_checks:
+            self._check_indices()
+
+    def _check_indices(self) -> None:
         for index in self._unchecked:
             arguments = f"{string_literal(index.op)}, {self._operands(index)}"
             check = f"check_index<{_lookup_type(index)}>({arguments}, {self.text(index.active)});"

@@ -87,12 +87,13 @@ class _RowWriter:
         self._place = Rewriter({row: self._row.index, **mapping})
 
     def launch(self) -> Launch:
-        for reductions in _rounds(self._kernel):
-            self._reduce(reductions)
-        for column in (*self._columns, None):
-            stores = [s for s in self._kernel.stores if self._column_of(s) is column]
-            if stores:
-                self._store(stores, column)
+        with self._emitter.checks_last():
+            for reductions in _rounds(self._kernel):
+                self._reduce(reductions)
+            for column in (*self._columns, None):
+                stores = [s for s in self._kernel.stores if self._column_of(s) is column]
+                if stores:
+                    self._store(stores, column)
         layout = self._layout
         is_held = all(cover.step is None for cover in self._columns.values())
         schedule = (
