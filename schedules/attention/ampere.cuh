@@ -121,8 +121,8 @@ RF_INLINE void ampere(Items items, Reach reach, Q q, K k, ValuesOf values_of, Sc
       f32 scores[Shape::kKeys / 2] = {};
       Multiply::score(scores, shared, keys);
       score(step.is_partial, step.index, scores, [] {});
+      running.raise_peaks(scores);
       running.take(scores, scoring.scale);
-      running.rescale();
       swap();
       if (!(is_done = step.is_last)) {
         step = walk.next();
@@ -130,11 +130,10 @@ RF_INLINE void ampere(Items items, Reach reach, Q q, K k, ValuesOf values_of, Sc
       }
       Multiply::mix(running.sums[0], scores, values);
     }
-    running.close(scoring.scale);
+    running.close(scoring.scale, [] {});
     const bool is_in_doubt = Shape::kMayRedo && skips && running.is_in_doubt(scoring.trusted);
     if (!__syncthreads_or(is_in_doubt) || !Shape::kMayRedo) break;
   }
-  running.rescale();
   running.store(scoring, item, row, shared + warp * kStaging);
 }
 

@@ -45,10 +45,10 @@ class Hooks:
         self._reach = Reach(problem, rows, keys)
         self._finished = _finished(problem)
         self.sum_dtype = staged_dtype(problem.kernel.stores, [self._finished])
-        self.routes = [route_of(x, has_tma=has_tma) for x in (problem.queries, problem.keys)]
+        self.routes = [problem.route(x, has_tma=has_tma) for x in (problem.queries, problem.keys)]
         # Unused keys are cleared a line at a time.
         may_map = has_tma and not (self._reach.has_unused and problem.values.is_k_major)
-        self.routes.append(route_of(problem.values, has_tma=may_map))
+        self.routes.append(problem.route(problem.values, has_tma=may_map))
 
     @property
     def item_count(self) -> Index:

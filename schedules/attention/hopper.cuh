@@ -102,13 +102,14 @@ struct Hopper {
   template <class Operand, class Ring, class At, class Deliver, class Announce>
   RF_INLINE static void fill(Ring ring, At& at, const Deliver& deliver, Announce announce) {
     const ptx::Barrier full = ring.full(at.stage);
-    if (Operand::kRoutes != kMapped || threadIdx.x == 0) {
+    if (Operand::kRoutes != kMapped || threadIdx.x < 32) {
       ring.wait_until_empty(at);
       if (threadIdx.x == 0) {
         announce();
         if constexpr (Operand::kRoutes == kMapped) full.arrive_expecting(Ring::kStageBytes);
         else full.arrive();
       }
+      __syncwarp();
       deliver(gemm::HopperSink<T, 1>{{ring.pointer(at.stage), int(threadIdx.x)}, full, 0});
     }
     if constexpr (Operand::kRoutes == gemm::kCopied) full.arrive_after_copies();
@@ -130,6 +131,7 @@ struct Hopper {
     u8* stage = values().pointer(at.stage);
     values().wait_until_empty(at);
     if (lane == 0) to_clear().arrive_expecting(Shape::kValueBytes);
+    __syncwarp();
     deliver(gemm::HopperSink<T, 1>{{stage, lane}, to_clear(), 0});
     to_clear().wait(parity);
     parity ^= 1;
@@ -204,7 +206,8 @@ struct Hopper {
     if constexpr (kGroups > 1) ptx::arrive_at<2 * kWarpgroup>(kFirstTurn + (group + 1) % kGroups);
   }
 
-  // A step issues its own scores and the previous step's mixing, and weighs while that is in flight.
+  // A step issues its own scores and the previous step's mixing, and finds its peaks while that
+  // is in flight. The mixing is then done, so exponentials and their narrowing can interleave.
   template <class Items, class Scoring, class Score, class Mix>
   RF_INLINE void multiply(Items items, int group, const Scoring& scoring, Score multiply_keys,
                           Mix multiply_values) const {
@@ -238,7 +241,7 @@ struct Hopper {
                           describe<V::kKMajor, V::kRows>(value, slice), 1);
         ptx::commit_products();
       };
-      const auto weigh = [&](auto wait_for_scores) {
+      const auto finish_scores = [&](auto wait_for_scores) {
         const u32 note = __shfl_sync(~0u, board().notes[key_at.stage], 0);
         is_last = note & 1;
         score(note & 2, note >> 2, scores, [&] {
@@ -248,9 +251,9 @@ struct Hopper {
           if (is_last) queries().release(query_at.stage);
         });
         key_at.next();
-        running.take(scores, scoring.scale);
-        ptx::pin(scores);
-        // Here, its loop also keeps ptxas from moving the wait for the mixing above the weighing.
+        running.raise_peaks(scores);
+        ptx::pin(running.peak);
+        // Here, its loop also keeps ptxas from moving the wait for the mixing above the peaks.
         if (!is_last) key = acquire<K>(keys(), key_at);
       };
       const auto finish_mixing = [&] {
@@ -265,25 +268,24 @@ struct Hopper {
 
       start_scores();
       pass_turn(group);
-      weigh([] { ptx::wait_for_groups<0>(); });
+      finish_scores([] { ptx::wait_for_groups<0>(); });
+      running.template take<true>(scores, scoring.scale);
       hand_over();
       _Pragma("unroll 1")
       while (!is_last) {
         start_scores();
         start_mixing();
         pass_turn(group);
-        weigh([] { ptx::wait_for_groups<1>(); });
+        finish_scores([] { ptx::wait_for_groups<1>(); });
         finish_mixing();
-        running.rescale();
+        running.take(scores, scoring.scale);
         hand_over();
       }
       query_at.next();
       start_mixing();
-      running.close(scoring.scale);
+      running.close(scoring.scale, finish_mixing);
       if (Shape::kMayRedo && skips && running.is_in_doubt(scoring.trusted))
         atomicOr(&board().doubts, bit);
-      finish_mixing();
-      running.rescale();
       running.store(scoring, item, row, shared + kStagingAt + (group * 4 + warp) * kStagingBytes);
     });
     if (group == 0) await_turn(group);

@@ -15,7 +15,7 @@ from relax_fuse.ir.value import Load, Value
 from relax_fuse.target.hardware import Hardware
 from relax_fuse.target.options import Options
 
-from ..gemm.operands import LINE_BYTES
+from ..gemm.operands import LINE_BYTES, Route
 from ..gemm.wgmma import define_wgmma
 from .hooks import Hooks
 from .problem import Problem
@@ -26,7 +26,7 @@ _MOST_STAGES = 4
 _BOARD_BYTES = 512
 #: How long a step takes, by the rows of its tile. Measured on an H200.
 _STEP_TIMES = {64: 0.7, 128: 1.0, 192: 1.3}
-#: A loader's registers: to issue TMA, to read masks too, and to gather or compute operands.
+#: A loader's registers: to issue TMA, to read masks or pages too, and to copy or compute operands.
 _FEW, _SOME, _MANY = 40, 56, 72
 
 
@@ -50,11 +50,12 @@ def tile_for(problem: Problem, rows: float, hardware: Hardware) -> tuple[int, in
 
 
 def _loader_registers(problem: Problem) -> int:
-    if not all(x.strided for x in (problem.queries, problem.keys, problem.values)):
+    operands = problem.queries, problem.keys, problem.values
+    if any(problem.route(x, has_tma=True) is not Route.MAPPED for x in operands):
         return _MANY
     masks = problem.kernel.masks
     is_read = _loads_beside_operands(problem, masks.live, masks.plain)
-    return _SOME if is_read else _FEW
+    return _SOME if is_read or not all(x.strided for x in operands) else _FEW
 
 
 def _loads_beside_operands(problem: Problem, *values: Value) -> set[Load]:

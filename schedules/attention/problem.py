@@ -10,7 +10,7 @@ from relax_fuse.ir.value import cast, const
 from relax_fuse.kinds.attention import AttentionKernel
 from relax_fuse.target.options import Options
 
-from ..gemm.operands import Operand
+from ..gemm.operands import Operand, Route, route_of
 from ..gemm.problem import tensor_core_dtype
 
 
@@ -64,6 +64,10 @@ class Problem:
     @property
     def parts(self) -> Index:
         return self.part.extent if self.part else ONE
+
+    def route(self, operand: Operand, *, has_tma: bool) -> Route:
+        is_paged = has_tma and operand.across is self.key and operand.in_runs
+        return Route.MAPPED if is_paged else route_of(operand, has_tma=has_tma)
 
 
 def read_problem(kernel: AttentionKernel, options: Options, *, is_packed: bool) -> Problem:

@@ -19,7 +19,7 @@ template <class Shape> struct Running {
   static constexpr f32 kModerate = 1024.0f;
   // Halves keep their base until a term would pass 2 to this power, so that most steps need no
   // shuffle and no repair. With much more, rounding a row's largest weight would double its error.
-  static constexpr f32 kSlack = 2.0f;
+  static constexpr f32 kSlack = 3.0f;
   static constexpr bool kIsQuick = sizeof(T) == 2;
 
   // Terms are exp(score - base). Until `close`, the peak and the total are this thread's share.
@@ -27,31 +27,32 @@ template <class Shape> struct Running {
   f32 sums[1][kSums] = {};
   // -base * scale, or NaN if that is not moderate.
   f32 offset[2];
-  // What the sums are still to be multiplied by, if a base of the warp has moved.
-  f32 repair[2];
-  bool has_moved;
 
   RF_INLINE Running() {
     RF_EACH(h, 2) peak[h] = base[h] = from_bits<f32>(0xff800000), offset[h] = nan();
   }
   RF_INLINE static f32 nan() { return from_bits<f32>(0x7fffffff); }
 
-  // Turns scores into terms. The sums are left for `rescale`, as a product may be in flight.
-  RF_INLINE void take(f32 (&scores)[kScores], f32 scale) {
-    if constexpr (Shape::kHasPeak) {
+  // The part of a step that can run while a product still adds to the sums.
+  RF_INLINE void raise_peaks(const f32 (&scores)[kScores]) {
+    if constexpr (Shape::kHasPeak)
       RF_EACH(h, 2) {
-        f32 most[2] = {peak[h], scores[2 * h]};
-        RF_EACH_OF_ROW(i, h, kScores)
-          if (i != 2 * h) most[1 - i % 2] = max(most[1 - i % 2], scores[i]);
-        peak[h] = max(most[0], most[1]);
+        f32 most[4];
+        RF_EACH_OF_ROW(i, h, kScores) {
+          f32& chain = most[i / 4 % 2 * 2 + i % 2];
+          chain = i < 8 ? scores[i] : max(chain, scores[i]);
+        }
+        peak[h] = max(max(max(most[0], most[1]), max(most[2], most[3])), peak[h]);
       }
-      if constexpr (kIsQuick) {
-        exponentiate_quickly(scores, scale * kLog2e);
-      } else {
-        RF_EACH(h, 2) move_base(h, peak_of_row(h), 1.0f);
-        RF_EACH(i, kScores) scores[i] = exp(sub(scores[i], base[i / 2 % 2]));
-        has_moved = true;
-      }
+  }
+
+  // The rest of it: turns scores into terms. At the first step there are no sums to repair.
+  template <bool IsFirst = false> RF_INLINE void take(f32 (&scores)[kScores], f32 scale) {
+    if constexpr (Shape::kHasPeak && kIsQuick) {
+      exponentiate_quickly<IsFirst>(scores, scale * kLog2e);
+    } else if constexpr (Shape::kHasPeak) {
+      move_bases<IsFirst>({peak_of_row(0), peak_of_row(1)}, 1.0f);
+      RF_EACH(i, kScores) scores[i] = exp(sub(scores[i], base[i / 2 % 2]));
     }
     RF_EACH(i, kScores) total[i / 2 % 2] = add(total[i / 2 % 2], scores[i]);
   }
@@ -62,35 +63,37 @@ template <class Shape> struct Running {
   }
 
   // A base is finite, so that a score of -inf gives a term of zero.
-  RF_INLINE void move_base(int h, f32 to, f32 scale) {
-    to = max(to, -3.4028234664e38f);
-    repair[h] = kIsQuick ? exp2_normal(mul(sub(base[h], to), scale)) : exp(sub(base[h], to));
-    total[h] = mul(total[h], repair[h]);
-    base[h] = to;
+  template <bool IsFirst> RF_INLINE void move_bases(const f32 (&to)[2], f32 scale) {
+    RF_EACH(h, 2) {
+      const f32 from = base[h];
+      base[h] = max(to[h], -3.4028234664e38f);
+      if constexpr (!IsFirst) {
+        const f32 fall = sub(from, base[h]);
+        const f32 repair = kIsQuick ? exp2_normal(mul(fall, scale)) : exp(fall);
+        total[h] = mul(total[h], repair);
+        RF_EACH_OF_ROW(i, h, Shape::kWidth / 2) sums[0][i] = mul(sums[0][i], repair);
+      }
+    }
   }
 
   // One fused multiply-add and one exp2 a score. A huge base is subtracted first. Whether a row's
   // base moves depends on that row alone, and so do its bits.
-  RF_INLINE void exponentiate_quickly(f32 (&scores)[kScores], f32 scale) {
+  template <bool IsFirst> RF_INLINE void exponentiate_quickly(f32 (&scores)[kScores], f32 scale) {
     const auto fits = [&](int h, f32 score) { return le(fma(score, scale, offset[h]), kSlack); };
     f32 shift[2] = {offset[0], offset[1]};
-    has_moved = __any_sync(~0u, !(fits(0, peak[0]) & fits(1, peak[1])));
-    if (__builtin_expect(has_moved, 0))
-      RF_EACH(h, 2) {
-        const f32 top = peak_of_row(h);
-        move_base(h, fits(h, top) ? base[h] : top, scale);
-        shift[h] = offset[h] = mul(base[h], -scale);
-        if (__builtin_expect(!le(abs(offset[h]), kModerate), 0)) {
-          RF_EACH_OF_ROW(i, h, kScores) scores[i] = sub(scores[i], base[h]);
-          shift[h] = 0.0f, offset[h] = nan();
+    if (IsFirst || __any_sync(~0u, !(fits(0, peak[0]) & fits(1, peak[1])))) {
+      f32 to[2] = {peak_of_row(0), peak_of_row(1)};
+      RF_EACH(h, 2) to[h] = !IsFirst && fits(h, to[h]) ? base[h] : to[h];
+      move_bases<IsFirst>(to, scale);
+      RF_EACH(h, 2) shift[h] = offset[h] = mul(base[h], -scale);
+      if (__builtin_expect(!le(max(abs(offset[0]), abs(offset[1])), kModerate), 0))
+        RF_EACH(h, 2) {
+          const bool is_huge = !le(abs(offset[h]), kModerate);
+          RF_EACH_OF_ROW(i, h, kScores) scores[i] = sub(scores[i], is_huge ? base[h] : 0.0f);
+          if (is_huge) shift[h] = 0.0f, offset[h] = nan();
         }
-      }
+    }
     RF_EACH(i, kScores) scores[i] = exp2_normal(fma(scores[i], scale, shift[i / 2 % 2]));
-  }
-
-  RF_INLINE void rescale() {
-    if constexpr (Shape::kHasPeak)
-      if (has_moved) RF_EACH(i, Shape::kWidth / 2) sums[0][i] = mul(sums[0][i], repair[i / 2 % 2]);
   }
 
   // The fragments of a product's result are, two by two, those of the next one's left operand.
@@ -98,16 +101,16 @@ template <class Shape> struct Running {
     RF_EACH(i, kScores / 2) weights[i] = narrow<T>(terms[2 * i], terms[2 * i + 1]).bits;
   }
 
-  // Completes the states after the last step, and leaves the sums for a last `rescale`.
-  RF_INLINE void close(f32 scale) {
-    has_moved = kIsQuick;
+  // Completes the states after the last step. `wait_for_sums` runs before they are touched.
+  template <class Wait> RF_INLINE void close(f32 scale, Wait wait_for_sums) {
+    if constexpr (Shape::kHasPeak) RF_EACH(h, 2) peak[h] = peak_of_row(h);
     RF_EACH(h, 2) {
-      if constexpr (Shape::kHasPeak) peak[h] = peak_of_row(h);
-      if constexpr (Shape::kHasPeak && kIsQuick) move_base(h, peak[h], scale * kLog2e);
-      peak[h] = mul(peak[h], scale);
       total[h] = add(total[h], __shfl_xor_sync(~0u, total[h], 1));
       total[h] = add(total[h], __shfl_xor_sync(~0u, total[h], 2));
     }
+    wait_for_sums();
+    if constexpr (Shape::kHasPeak && kIsQuick) move_bases<false>(peak, scale * kLog2e);
+    RF_EACH(h, 2) peak[h] = mul(peak[h], scale);
   }
 
   // Whether keys that were skipped under a finite mask could have counted.

@@ -59,6 +59,27 @@ template <bool KMajor, int Rows, class Locate> RF_INLINE auto mapped(u64 map, Lo
       map);
 }
 
+// Lines that are evenly spaced only within runs of Run, as a page's are. A thread loads each run,
+// from `origin_of(batch, run)`. The map is one run long, so a run past the last reads zeros.
+template <bool KMajor, int Rows, int Depth, int Run, class Locate>
+RF_INLINE auto mapped_in_runs(u64 map, int runs, Locate origin_of) {
+  constexpr int kRuns = (KMajor ? Rows : Depth) / Run;
+  return operand<kMapped, KMajor, Rows>(
+      [=](int batch, int tile, int thread) {
+        return [=](int step) {
+          const int run = (KMajor ? tile : step) * kRuns + thread % kRuns;
+          const Origin at = origin_of(batch, min(run, runs - 1));
+          return [=](auto sink) {
+            if (thread >= kRuns) return;
+            RF_EACH(i, KMajor ? 1 : Rows / Depth)
+              sink.box(map, i * Depth + thread * Run, KMajor ? step * Depth : tile * Rows + i * Depth,
+                       run < runs ? 0 : Run, at);
+          };
+        };
+      },
+      map);
+}
+
 // Two right operands as one, so that both products of a gated pair come from one instruction.
 template <class First, class Second> struct Paired {
   static constexpr int kRoutes = First::kRoutes | Second::kRoutes, kParts = 2;

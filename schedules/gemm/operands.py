@@ -22,6 +22,8 @@ from relax_fuse.target.hardware import VECTOR_BYTES
 _ORIGIN_RADIX = as_index(2**30)
 #: A line of an operand tile; operands.cuh says how tiles are made of them.
 LINE_BYTES = 128
+#: How many lines TMA may load at a time, where they are not all evenly spaced. Eight are swizzled.
+_RUN_LENGTHS = (64, 32, 16, 8)
 
 
 class Route(Enum):
@@ -88,6 +90,18 @@ class Operand:
         is_aligned = pitch.factor % self.lanes == 0 and base.factor % self.lanes == 0
         return Strided(load, pitch, base) if is_aligned and pitch.lo >= 0 else None
 
+    @property
+    def in_runs(self) -> tuple[Operand, Var] | None:
+        """One run of lines that TMA can load, as a page of a cache is, and which run that is."""
+        extent = self.across.extent
+        for length in (x for x in _RUN_LENGTHS if extent.factor % x == 0):
+            run, line = Var("run", extent // length), Var("line", length)
+            value = substitute(self.value, {self.across: run * length + line})
+            rows, k = (line, self.k) if self.is_k_major else (self.rows, line)
+            if (one := Operand(value, rows, k, self.is_k_major)).strided:
+                return one, run
+        return None
+
 
 def route_of(operand: Operand, *, has_tma: bool) -> Route:
     if has_tma and operand.strided:
@@ -129,30 +143,53 @@ class OperandHooks:
         self._emitter, self._batch, self._loaders = emitter, batch, loaders
 
     def emit(self, name: str, tiled: Tiled) -> None:
-        (self._mapped if tiled.route is Route.MAPPED else self._loaded)(name, tiled)
+        if tiled.route is not Route.MAPPED:
+            self._loaded(name, tiled)
+        elif tiled.operand.strided:
+            self._mapped(name, tiled)
+        else:
+            self._mapped_in_runs(name, tiled)
 
     def _mapped(self, name: str, tiled: Tiled) -> None:
-        operand, emitter = tiled.operand, self._emitter
-        strided, depth = operand.strided, operand.depth
+        operand = tiled.operand
+        lines = (tiled.rows if operand.is_k_major else operand.depth) // tiled.sharers
+        start = self._add_map(name, operand, lines)
+        opening = f"gemm::mapped<{tiled.layout}>({name}_map, [=](int batch) {{"
+        with self._emitter.block(f"const auto {name} = {opening}", "});"):
+            self._return_origin(start)
+
+    def _mapped_in_runs(self, name: str, tiled: Tiled) -> None:
+        assert tiled.operand.in_runs is not None
+        (operand, run), emitter = tiled.operand.in_runs, self._emitter
+        start = self._add_map(name, operand, lines := int(operand.across.extent.hi))
+        emitter.compute(run.extent)
+        function = f"gemm::mapped_in_runs<{tiled.layout}, {operand.depth}, {lines}>"
+        arguments = f"{name}_map, int({emitter.text(run.extent)}), [=](int batch, int run) {{"
+        with emitter.block(f"const auto {name} = {function}({arguments}", "});"):
+            emitter.name(run)
+            self._return_origin(start)
+
+    def _add_map(self, name: str, operand: Operand, lines: int) -> Index:
+        """Returns where the matrix starts, in vectors."""
+        strided = operand.strided
         assert strided is not None
-        emitter.parameters.reads.append(Access(strided.load.tensor, strided.load.offset, TRUE))
-        lines = (tiled.rows if operand.is_k_major else depth) // tiled.sharers
-        start = strided.base // operand.lanes
+        tensor, start = strided.load.tensor, strided.base // operand.lanes
+        self._emitter.parameters.reads.append(Access(tensor, strided.load.offset, TRUE))
         reach = ONE if start is ZERO else _ORIGIN_RADIX
         self.tensor_maps.append(
             TensorMap(
                 f"{name}_map",
-                strided.load.tensor,
+                tensor,
                 extents=(operand.along.extent, operand.across.extent, reach, reach),
                 strides=(strided.pitch, as_index(operand.lanes), _ORIGIN_RADIX * operand.lanes),
-                box=(depth, lines, 1, 1),
+                box=(operand.depth, lines, 1, 1),
             )
         )
-        opening = f"gemm::mapped<{tiled.layout}>({name}_map, [=](int batch) {{"
-        with emitter.block(f"const auto {name} = {opening}", "});"):
-            origin = substitute(start, self._batch())
-            emitter.compute(origin)
-            emitter.line(f"return gemm::Origin({emitter.text(origin)});")
+        return start
+
+    def _return_origin(self, start: Index) -> None:
+        self._emitter.compute(origin := substitute(start, self._batch()))
+        self._emitter.line(f"return gemm::Origin({self._emitter.text(origin)});")
 
     def _loaded(self, name: str, tiled: Tiled) -> None:
         operand, route, rows = tiled.operand, tiled.route, tiled.rows

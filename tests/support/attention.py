@@ -224,6 +224,7 @@ CASES = {
     "widest": Case(attention(causal), qkv(depth=256, heads=1)),
     "decoding": Case(grouped(lambda s: s), qkv(1, 2100, 128, heads=8, kv_heads=2), says="parts"),
     "paged": Case(paged, pages(16)),
+    "large_pages": Case(paged, pages(72, 80, (290, 45))),
     "paged_prefill": Case(paged, pages(5, 70, (290, 45))),
     "float32": Case(attention(causal), qkv(depth=40, dtype="float32")),
     "float32_widest": Case(attention(causal), qkv(40, 70, 256, heads=1, dtype="float32")),
