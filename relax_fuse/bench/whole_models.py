@@ -12,9 +12,8 @@ import tvm
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from tvm import relax
 
-from relax_fuse.bridge.walks import calls_in, op_name
 from relax_fuse.frontend.pytorch import from_torch
-from relax_fuse.pipeline import legalize_passes
+from relax_fuse.runner.explanation import explain
 
 from . import contenders
 from .measure import measure
@@ -63,7 +62,7 @@ def measure_model(
         rivals[peer] = contenders.in_torch(lambda x, *_, compiled=compiled: compiled(x))
     results = measure(card, rivals, [[x, *weights] for x in inputs], judge, rounds)
 
-    is_ours = _scores_kernels(mod, target, MODELS[name].tokens) if name in MODELS else None
+    is_ours = _attention_kernels(mod, target) if name in MODELS else None
     for peer, result in results.items():
         is_attention = is_ours if peer == OURS else _LIBRARY_ATTENTION.match
         if is_attention and result.kernels and peer in (OURS, *contenders.COMPILE_MODES):
@@ -91,20 +90,6 @@ def _as_tvm_imports_it(model: Any, x: Any) -> tvm.IRModule:
     return relax.frontend.detach_params(from_torch(program, keep_params_as_input=True))[0]
 
 
-def _scores_kernels(
-    mod: tvm.IRModule, target: tvm.target.Target, tokens: int
-) -> Callable[[str], bool]:
-    """Tells the kernels that write or read a score for each pair of tokens."""
-
-    def is_scores(ty: Any) -> bool:
-        extents = list(map(int, ty.shape.values)) if isinstance(ty, relax.TensorType) else []
-        return len(extents) > 2 and extents[-2:] == [tokens, tokens]
-
-    fused = tvm.transform.Sequential(legalize_passes(target))(mod)
-    names = {
-        op_name(call)
-        for call in calls_in(fused["main"])
-        if call.op == tvm.ir.Op.get("relax.call_tir")
-        and any(is_scores(tensor.ty) for tensor in [call, *call.args[1].fields])
-    }
+def _attention_kernels(mod: tvm.IRModule, target: tvm.target.Target) -> Callable[[str], bool]:
+    names = {kernel.name for kernel in explain(mod, target).kernels if kernel.kind == "attention"}
     return lambda kernel: re.sub(r"_kernel(_\d+)?$", "", kernel) in names

@@ -46,6 +46,7 @@ from .value import (
 )
 
 T = TypeVar("T")
+_CONNECTIVES = ("logical_not", "logical_and", "logical_or", "select")
 #: The first and the last value of each variable that runs within a tile. Both are in its extent.
 Tile = Mapping[Var, tuple[Index, Index]]
 
@@ -121,7 +122,7 @@ def undecided(condition: Value, tile: Tile) -> list[Value]:
 
 
 def _is_part(node: Node) -> bool:
-    return not (isinstance(node, Op) and node.name.startswith("logical_"))
+    return not (isinstance(node, Op) and node.dtype == "bool" and node.name in _CONNECTIVES)
 
 
 def _decide(
@@ -139,8 +140,13 @@ def _decide(
             known[node] = fails[0], holds[0]
         elif node.name == "logical_and":
             known[node] = both(*holds), either(*fails)
-        else:
+        elif node.name == "logical_or":
             known[node] = either(*holds), both(*fails)
+        else:
+            known[node] = (
+                either(both(holds[0], holds[1]), both(fails[0], holds[2])),
+                either(both(holds[0], fails[1]), both(fails[0], fails[2])),
+            )
     return known.get(condition) or decide_part(condition)
 
 

@@ -277,7 +277,9 @@ class TestCommand:
     @pytest.mark.slow
     def test_a_model_and_the_share_of_its_attention(self, bench, monkeypatch, capsys):
         pytest.importorskip("transformers")
-        tiny = dataclasses.replace(bert := models.MODELS["bert"], full=bert.tiny, batch=2, tokens=8)
+        tiny = dataclasses.replace(
+            bert := models.MODELS["bert"], full=bert.tiny, batch=2, tokens=16
+        )
         monkeypatch.setitem(models.MODELS, "bert", tiny)
         monkeypatch.setattr(
             whole_models, "make_model", functools.partial(models.make_model, layers=1)
@@ -295,7 +297,7 @@ class TestCommand:
         )
         status, document = bench("bert", "--peers", "", "--rounds", 2)
         ours = document["rows"][0]["results"]["fused"]
-        assert (status, ours["correct"], ours["attention_share"]) == (0, True, 3 / len(launched))
+        assert (status, ours["correct"], ours["attention_share"]) == (0, True, 1 / len(launched))
         assert "in attention's core" in capsys.readouterr().out
 
     @pytest.mark.gpu

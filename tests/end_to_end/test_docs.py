@@ -45,6 +45,11 @@ def test_the_architecture_shows_what_each_phase_really_gives(tmp_path):
     assert source in made["source"]
 
 
+def test_the_attention_page_shows_its_real_report(tmp_path):
+    made = run_snippets(page := "docs/attention.md", tmp_path)
+    assert blocks(page, "text") == [f"{made['report']}\n"]
+
+
 @pytest.mark.parametrize(
     ("example", "printed"),
     [

@@ -53,7 +53,8 @@ def random_condition(generator, depth=2):
     pick = generator.choice
     if depth and generator.random() < 0.6:
         parts = [random_condition(generator, depth - 1) for _ in range(2)]
-        return pick([all_of(parts), any_of(parts), op("logical_not", parts[0])])
+        chosen = op("select", *parts, pick([TRUE, FALSE, random_condition(generator, 0)]))
+        return pick([all_of(parts), any_of(parts), op("logical_not", parts[0]), chosen])
     rows = pick([M, M * -2, M // 4 * 4, M % 5, extremum("min", M, as_index(7)), ZERO])
     index = rows + pick([K, K * -1, K * 3, ZERO, K // 4 * -4, K % 7]) + pick(range(-9, 9))
     sides = pick(
@@ -83,13 +84,14 @@ def test_no_point_contradicts_its_tile():
     [
         (less(K, M + 1), (0, 8)),
         (all_of([less(K, M + 1), less(M - 3, K)]), (2, 8)),
+        (op("select", less(K, M + 1), less(M - 3, K), FALSE), (2, 8)),
         (less(K // 3, M // 3 + 1), (0, 9)),
         (op("lt", index_value(K), LENGTH), (0, 6)),
         (op("logical_not", op("le", index_value(K), LENGTH)), (7, 20)),
         (op("lt", cast(index_value(M * 100), "int8"), const(0, "int8")), (0, 20)),
         (less(M, as_index(4)), (20, 0)),
     ],
-    ids=["causal", "band", "blocks", "length", "past a length", "wraps", "dead rows"],
+    ids=["causal", "band", "select", "blocks", "length", "past a length", "wraps", "dead rows"],
 )
 def test_ranges_are_tight(condition, expected):
     of_tile = evaluator({FIRST: 4, LAST: 7}, [6])

@@ -157,6 +157,14 @@ def test_benchmarked_kernels_do_not_spill(arch, dtype, compile_cuda):
     assert_holds_kernels(compile_cuda(source, arch, NO_LOCAL_MEMORY), len(names))
 
 
+@pytest.mark.slow
+@each_arch
+@pytest.mark.parametrize("name", attention.CASES)
+def test_no_spelling_of_attention_spills(name, arch, compile_cuda):
+    source = cuda_source([attention.CASES[name].module], arch, sm_count=1)
+    assert_holds_kernels(compile_cuda(source, arch, NO_LOCAL_MEMORY), 1)
+
+
 @pytest.mark.parametrize(("name", "rows"), [("masked_m256", [256]), ("moe_mixtral", [2048, 2048])])
 def test_a_band_of_tiles_spans_batches_only_if_they_share_weights(name, rows, monkeypatch):
     monkeypatch.setenv("TVM_COMPILE_FORCE_FALLBACK", "1")

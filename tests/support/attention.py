@@ -86,7 +86,7 @@ def chunks(scores):
 
 
 def documents(scores, ids):
-    return causal(bind(hidden(scores, op.equal(op.expand_dims(ids, 1), ids))))
+    return hidden(scores, op.tril(op.equal(op.expand_dims(ids, 1), ids)))
 
 
 def prefix(scores, length):
