@@ -55,8 +55,9 @@ def stream_chains(
         return list(stages), []
     finder = _Finder(stages, needed, widest)
     refusals = []
-    for dot in dots:
-        if chain := finder.chain_from(dot):
+    # In a narrow model a projection and the scores are a chain too, which must not claim them.
+    for found in sorted(filter(None, map(finder.chain_from, dots)), key=_merit, reverse=True):
+        if chain := finder.chain_from(dot := found.dot):
             try:
                 finder.rewrite(chain)
             except Unfactorable as reason:
@@ -64,6 +65,11 @@ def stream_chains(
                     ops = (dot.ops[0], chain.mixes[0].ops[0])
                     refusals.append(Refusal(ops, f"the scores are stored, as {reason}"))
     return live_stages(finder.in_order(), set(needed)), refusals
+
+
+def _merit(chain: _Chain) -> tuple[bool, float]:
+    ops = find(Op, [stage.body for stage in chain.scores.values()])  # type: ignore[misc]
+    return any(x.name.startswith("exp") for x in ops), estimate(chain.dot.tensor.size)
 
 
 def _is_product(stage: Stage) -> bool:

@@ -41,9 +41,10 @@ def tile_for(problem: Problem, rows: float, hardware: Hardware) -> tuple[int, in
         items = estimate(problem.batch.extent) * math.ceil(rows / height)
         return math.ceil(items / hardware.sm_count) * _STEP_TIMES[height]
 
-    # A third warpgroup leaves each too few registers for anything but narrow heads and positions.
+    # A third warpgroup leaves each the registers for a narrow softmax that loads nothing else.
+    running = problem.kernel.running
     is_lean = max(problem.depth, problem.width) <= 64 and _loader_registers(problem) == _FEW
-    is_lean = is_lean and not _loads_beside_operands(problem, problem.kernel.running.score)
+    is_lean = is_lean and bool(running.peak) and not _loads_beside_operands(problem, running.score)
     # Long keys fill the GPU by being split instead.
     is_short = problem.key.extent.hi <= 4 * keys
     return min([128, *[192] * is_lean, *[64] * is_short], key=time), keys

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from relax_fuse.emit.emitter import Emitter
 from relax_fuse.ir.index import ONE, ZERO, Index, Var, ceil_div, clamped, extremum
 from relax_fuse.ir.live import Coverage, Range, coverage, live_range
-from relax_fuse.ir.node import Rewriter, find, substitute
+from relax_fuse.ir.node import Rewriter, find, postorder, substitute
 from relax_fuse.ir.value import TRUE, Load, Value, cast, less, load, op
 from relax_fuse.kinds.attention import GRANULE
 
@@ -39,10 +39,10 @@ class Reach:
     def describe(self) -> list[str]:
         if not self.skips:
             return []
-        summarised = {x.value for x in self._problem.kernel.summaries}
-        read = {use.tensor.name for use in find(Load, [self._live])}
-        means = ["positions"] * (not summarised) + [f"{' and '.join(sorted(read))}"] * bool(read)
-        source = f"a summary of {means[-1]}" if summarised else " and ".join(means)
+        read = " and ".join(sorted({use.tensor.name for use in find(Load, [self._live])}))
+        parts = set(postorder([self._live]))
+        is_summarised = any(x.value in parts for x in self._problem.kernel.summaries)
+        source = f"a summary of {read}" if is_summarised else f"positions{read and ' and '}{read}"
         redo = ["a tile is redone if a row has only finite masks"] * self.may_redo
         return [f"masked tiles skipped by {source}", *redo]
 

@@ -43,6 +43,15 @@ def test_no_buffer_grows_with_the_square_of_the_length(dtype):
     assert sorted(sizes) == [length // 64, length // 64, 2 * length * 64]
 
 
+def test_a_summary_that_skips_nothing_is_not_credited():
+    def biased(scores, bias):
+        return causal(bind(scores + bias))
+
+    specs = [((1, 2, length, 64), "float16") for length in (1, 2000, 2000)]
+    mod = module(attention(biased), *specs, ((1, 2000), "float32"))
+    assert "skipped by positions" in str(relax_fuse.explain(mod, H100))
+
+
 def test_layers_share_the_summary_of_their_mask():
     def layers(q, k, v, ids):
         for _ in range(3):
@@ -50,6 +59,16 @@ def test_layers_share_the_summary_of_their_mask():
         return q
 
     assert kinds(layers, *qkv(400, 400), ((400,), "int64")) == ["row", *["attention"] * 3]
+
+
+@pytest.mark.parametrize("length", [16, 200])
+def test_projections_do_not_claim_the_scores(length):
+    def layer(x, *weights):
+        projected = (op.reshape(op.matmul(x, w), [1, length, 2, 32]) for w in weights)
+        return attention()(*(op.permute_dims(y, [0, 2, 1, 3]) for y in projected))
+
+    made = kinds(layer, normal(length, 64), *[normal(64, 64)] * 3)
+    assert made == ["gemm"] * (len(made) - 1) + ["attention"]
 
 
 def test_work_on_the_result_runs_in_the_epilogue_and_a_norm_after_it_does_not():
