@@ -131,6 +131,19 @@ def test_the_least_negative_index_comes_last():
     assert second == -8 < first < 0
 
 
+@pytest.mark.parametrize(
+    ("graph", "is_terse"),
+    [
+        (op.exp, False),
+        (lambda x: x > c(0.0), False),
+        (op.sum, True),
+        (lambda x: op.astype(x, "int8"), True),
+    ],
+)
+def test_a_result_with_few_values_gets_further_draws(graph, is_terse):
+    assert ("further draws" in {trial.aim for trial in trials_of(module(graph, X))[1]}) == is_terse
+
+
 def test_a_threshold_inside_tir_is_reached():
     mod = relax.transform.LegalizeOps()(module(lambda x: op.clip(x, -5000, 5000), X))
     assert any((trial.inputs[0] == 5000).any() for trial in trials_of(mod)[1])

@@ -61,6 +61,8 @@ _DRAWS = 4
 _RESCUES = (*map(scaled, (2**-2, 2**-6, 2**-12)), *map(one_sided, (1, -1, 16, -16, 1024, -1024)))
 # A result of no more elements may be vague by bad luck, as when a sum cancels.
 _FEW = 16
+# A result with so few different values says little in one run, so it gets draws at these scales.
+_FURTHER_SCALES = (1, 4, 1, 1 / 8, 12, 1, 2, 40)
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,12 @@ def _may_stray(step: Step) -> bool:
 def _is_unjudged(x: Bounded) -> bool:
     with np.errstate(all="ignore"):
         return is_blank(x) or 2 * int(np.count_nonzero(vague(x))) > x.value.size
+
+
+def _is_terse(x: Bounded) -> bool:
+    """A mask has two values too, but each of its elements tells something."""
+    distinct = np.unique(x.value.flat[:: max(x.value.size // 1024, 1)]).size
+    return 0 < distinct <= _FEW and (x.value.size <= _FEW or x.dtype != "bool" or distinct == 1)
 
 
 def is_valid(mod: tvm.IRModule, inputs: Sequence[Any]) -> bool:
@@ -132,6 +140,10 @@ class Search:
             for aim, variation in _ALONE:
                 chosen = {position} & self._feeding_the_unmet()
                 yield from self._if_new(aim, self._varied(variation, chosen))
+        if any(map(_is_terse, plain.results)):
+            for scale in _FURTHER_SCALES:
+                if run := self._run(self._arranged(self._drawn(scaled(scale)))):
+                    yield "further draws", run.inputs
 
     def _survey(self, plain: _Run) -> None:
         tensors, domains = leaves(plain.held), find_domains(self._outline)
