@@ -107,6 +107,11 @@ FAULTS = {
         *(ROW, IDS, ((6,), "float32")),
     ),
     "32 bits": (lambda i: i, lambda i: op.astype(op.astype(i, "int32"), "int64"), IDS),
+    "kept in float16": (
+        lambda x: x + x,
+        lambda x: op.astype(op.astype(x + x, "float16"), "bfloat16"),
+        ((8, 32), "bfloat16"),
+    ),
     "past a block": (op.sum, lambda x: first(1024, x, 0), (("n", 4), "float32")),
     "the second symbol": (op.sum, lambda x: first(256, x, 1), (("b", "n"), "float32")),
 }

@@ -125,7 +125,10 @@ def wide_range(x: Input, rng: np.random.Generator) -> Array:
     rows = _rows(x.wide)
     if len(rows) < 4:
         rows = rows.reshape(-1, 1)
-    exponents = rng.permutation(np.linspace(-12, 9, len(rows)))
+    exponents = np.linspace(-12, 9, len(rows))
+    if float(float_info(x.dtype).max) > 2.0**20:
+        exponents[-1] = 17  # Past float16, in which a careless kernel may keep something.
+    exponents = rng.permutation(exponents)
     return x.fitted((rows * 2 ** exponents[:, None]).reshape(x.plain.shape))
 
 
