@@ -405,7 +405,7 @@ def test_pieces_have_the_sizes_and_order_asked_for(device):
         (9, "y, m, v = BatchNormalization(x, pair, pair, pair, pair)", "BatchNorm.* training"),
         (17, "y = ConvTranspose <output_shape = [9, 9]> (x, x)", "ConvTranspose .* output_shape"),
         (17, "z, y = MaxPool <kernel_shape = [2, 2]> (x)", "MaxPool .* only its first output"),
-        (23, "z = Attention(x, x, x) y = NonMaxSuppression(z, z)", "Attention, NonMaxSuppression"),
+        (23, "z = Det(x) y = NonMaxSuppression(z, z)", "Det, NonMaxSuppression"),
         (23, "y = RMSNormalization <axis = 1> (x, pair)", "imported: relax.nn.rms_norm requires"),
         (19, "y = Cast <to = 18> (x)", "Cast .* cannot hold FLOAT8E4M3FNUZ"),
         (19, 'y = Pad <mode = "reflect"> (x, pads)', "at least 3, for Pad to reflect 2"),

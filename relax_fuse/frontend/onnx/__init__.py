@@ -16,7 +16,7 @@ from ..failures import one_line, release_quietly
 
 #: The attribute of `main` that maps a renamed parameter to the name that the model gives it.
 SOURCE_NAMES = "relax_fuse.source_names"
-_STANDARD_DOMAINS = ("", "ai.onnx")
+STANDARD_DOMAINS = ("", "ai.onnx")
 
 
 @compiling()
@@ -32,6 +32,8 @@ def from_onnx(
     are constants unless `keep_params_as_input`, as in `from_torch`.
     """
     onnx = require("onnx", "from_onnx")
+    from onnx import inliner
+
     from .importer import import_graph
     from .refusals import check_graph
 
@@ -42,13 +44,15 @@ def from_onnx(
             raise UsageError(f"ONNX cannot load the model: {one_line(error)}") from error
     if not isinstance(model, onnx.ModelProto):
         raise UsageError(f"from_onnx takes a ModelProto or a path, not {type(model).__name__}")
-    versions = [entry.version for entry in model.opset_import if entry.domain in _STANDARD_DOMAINS]
+    versions = [entry.version for entry in model.opset_import if entry.domain in STANDARD_DOMAINS]
     if not versions or not model.graph.output:
         raise UsageError("the ONNX model has no opset or no outputs")
     names = [value.name for value in model.graph.input]
     if unknown := sorted(set(shapes or {}) - set(names)):
         raise UsageError(f"the model has no input {unknown[0]}; its inputs are {', '.join(names)}")
-    check_graph(model.graph, _STANDARD_DOMAINS)
+    if model.functions:
+        model = inliner.inline_local_functions(model)
+    check_graph(model.graph, versions[0])
 
     try:
         given = {name: list(shape) for name, shape in (shapes or {}).items()}

@@ -22,12 +22,6 @@ R = relax.op
 
 #: Up to here, float32 holds every whole number.
 _WHOLE_IN_FLOAT32 = 2**24
-_LISTED_CONSTANTS = {
-    "value_float": "float32",
-    "value_floats": "float32",
-    "value_int": "int64",
-    "value_ints": "int64",
-}
 
 
 def _power(node: Node) -> relax.Expr | None:
@@ -74,14 +68,6 @@ def _gemm(node: Node) -> relax.Expr:
     return R.astype(result, node.dtype)
 
 
-def _constant(node: Node) -> relax.Expr | None:
-    """TVM reads only a whole tensor."""
-    for name, dtype in _LISTED_CONSTANTS.items():
-        if name in node.attrs:
-            return relax.const(np.array(node.attrs[name], dtype), dtype)
-    return None
-
-
 def _constant_of_shape(node: Node) -> relax.Expr | None:
     if (shape := node.extents(0)) is None:
         return None
@@ -103,6 +89,20 @@ def _expand(node: Node) -> relax.Expr | None:
                 raise ValueError(f"an axis of {own[axis]} cannot be expanded to {asked}")
             node.limits.append(fits_broadcast(node, asked, shape[axis]))
     return R.broadcast_to(x, shape)
+
+
+def _tile(node: Node) -> relax.Expr | None:
+    """TVM reads repeats that follow from shapes back from the GPU."""
+    if (shape := node.shape) is None or (repeats := node.extents(1)) is None:
+        return None
+    if len(repeats) != len(shape):
+        raise ValueError(f"it has {len(repeats)} repeats for {len(shape)} axes")
+    pairs = list(zip(repeats, shape, strict=True))
+    tiled = relax.ShapeExpr([simplified(count * extent) for count, extent in pairs])
+    if any(are_equal(n, 0) for n in tiled.values):
+        return R.zeros(tiled, node.dtype)
+    spaced = R.expand_dims(node.inputs[0], list(range(0, 2 * len(shape), 2)))
+    return R.reshape(R.broadcast_to(spaced, [n for pair in pairs for n in pair]), tiled)
 
 
 def _squeeze(node: Node) -> relax.Expr | None:
@@ -171,7 +171,6 @@ def _variadic(function: Callable[..., relax.Expr]) -> Callable[[Node], relax.Exp
 
 
 CONVERTERS: dict[str, Converter] = {
-    "Constant": _constant,
     "ConstantOfShape": _constant_of_shape,
     "Expand": _expand,
     "Flatten": _flatten,
@@ -181,4 +180,5 @@ CONVERTERS: dict[str, Converter] = {
     "Pow": _power,
     "Reshape": _reshape,
     "Squeeze": _squeeze,
+    "Tile": _tile,
 }

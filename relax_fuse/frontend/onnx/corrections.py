@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Callable
-from dataclasses import replace
 
 import tvm_ffi
 from tvm import relax
@@ -14,7 +12,6 @@ from relax_fuse.ir.dtypes import widened
 
 from ..extents import are_equal, shape_of, wide
 from ..limits import Limit
-from .agreement import matched
 from .node import Converter, Node
 
 R = relax.op
@@ -126,52 +123,9 @@ def _local_response_norm(node: Node) -> relax.Expr:
     return x / R.power(bias + alpha * R.reshape(means, shape), beta)
 
 
-def _top_k(node: Node) -> relax.Expr:
-    """To Relax, a count of 0 means all. Where any order will do, so will the sorted one."""
-    x, axis = node.inputs[0], node.attrs.get("axis", -1)
-    (count,) = node.setting(1, [node.attrs.get("k")]) or [None]
-    if not isinstance(count, int):
-        raise ValueError("its k is not a constant")
-    if count == 0:
-        nothing = R.strided_slice(x, [axis], [0], [0])
-        return relax.Tuple([nothing, R.astype(nothing, "int64")])
-    node.limits.append(Limit(wide(shape_of(x)[axis]), count, None, "for TopK to take that many"))
-    return node.stock(sorted=1)
-
-
 def _batch_norm(node: Node) -> relax.Expr:
     """ONNX's momentum weighs the running statistics, and Relax's those of the batch."""
     return node.stock(momentum=1 - node.attrs.get("momentum", 0.9))
-
-
-def _pieces(node: Node, sizes: list[int]) -> relax.Expr:
-    x, axis = node.inputs[0], node.attrs.get("axis", 0)
-    bounds = itertools.pairwise([0, *itertools.accumulate(sizes)])
-    return relax.Tuple([R.strided_slice(x, [axis], [start], [end]) for start, end in bounds])
-
-
-def _split(node: Node) -> relax.Expr | None:
-    """Relax's split cannot be compiled with an empty piece, and trusts the sizes to fit."""
-    if node.shape is None or (sizes := node.setting(1, node.attrs.get("split", []))) is None:
-        return None
-    axis, count = node.attrs.get("axis", 0), node.output_count
-    if not sizes and isinstance(extent := node.shape[axis], int):
-        most = -(-extent // count)
-        sizes = [min(most, max(extent - at * most, 0)) for at in range(count)]
-    if not sizes or not all(isinstance(n, int) for n in sizes):
-        return None
-    x = matched(node, node.inputs[0], axis, sum(sizes))
-    return _pieces(replace(node, inputs=[x]), sizes)
-
-
-def _split_to_sequence(node: Node) -> relax.Expr | None:
-    """TVM evens out the pieces, where only the last may be short."""
-    if node.shape is None or not node.has(1) or node.inputs[1].ty.ndim or not node.setting(1):
-        return None
-    (size,), extent = node.setting(1), node.shape[node.attrs.get("axis", 0)]
-    if not isinstance(extent, int) or not isinstance(size, int) or extent % size == 0:
-        return None
-    return _pieces(node, [size] * (extent // size) + [extent % size])
 
 
 def _sequence_insert(node: Node) -> relax.Expr | None:
@@ -214,8 +168,5 @@ CONVERTERS: dict[str, Converter] = {
     "ReduceLogSumExp": _log_sum_exp,
     "ReduceSumSquare": _reduction(R.square),
     "SequenceInsert": _sequence_insert,
-    "Split": _split,
-    "SplitToSequence": _split_to_sequence,
-    "TopK": _top_k,
     "Unique": _unique,
 }

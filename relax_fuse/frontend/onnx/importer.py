@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,7 @@ from tvm import relax, tirx
 from tvm.relax.expr_functor import PyExprMutator, mutator
 from tvm.relax.frontend.onnx import onnx_frontend as stock
 
+from relax_fuse.errors import UsageError
 from relax_fuse.ir.dtypes import HALVES, INTEGERS
 
 from ..extents import are_equal, as_tensor, shape_of
@@ -21,10 +24,13 @@ from . import (
     agreement,
     attention,
     casts,
+    constants,
     converters,
     corrections,
     folding,
+    functions,
     indexing,
+    pieces,
     refusals,
     resizing,
     slicing,
@@ -42,6 +48,7 @@ _CONVERTERS = {
         converters,
         corrections,
         indexing,
+        pieces,
         resizing,
         slicing,
         windows,
@@ -83,6 +90,7 @@ class _Importer(stock.ONNXGraphImporter):
     """A symbolic value is bound as a tensor too, for ops that want it as data. Most are dropped."""
 
     _nodes: dict[str, Any]
+    opset: int
 
     def __init__(self, shapes: dict[str, list[int]], keep_params_as_input: bool) -> None:
         super().__init__({}, None, keep_params_as_input)
@@ -96,7 +104,11 @@ class _Importer(stock.ONNXGraphImporter):
         self._symbolic: dict[relax.Var, np.ndarray] = {}
         self._weights: dict[relax.Var, Any] = {}
 
+    def _check_for_unsupported_ops(self, graph: Any) -> None:
+        """`refusals.check_graph` has, and knows of more ops."""
+
     def _parse_graph_input(self, graph: Any) -> None:
+        self._nodes |= _sparse_weights(graph)
         for value in graph.input:
             if value.name not in self._nodes:  # Older models list their weights as inputs too.
                 self.inputs[value.name] = self._signature.parameter(value)
@@ -107,10 +119,15 @@ class _Importer(stock.ONNXGraphImporter):
     def _construct_nodes(self, graph: Any) -> None:
         for node in graph.node:
             inputs = [self._nodes[name] if name else None for name in node.input]
-            attrs = self._parse_attr(node.attribute)
-            if node.op_type == "If":
+            if node.op_type == "Constant":
+                results = [self._constant(node)]
+            elif node.op_type == "If":
+                attrs = self._parse_attr(node.attribute)
                 results = self._if(inputs[0], attrs["then_branch"], attrs["else_branch"])
+            elif not refusals.has_converter(node):
+                results = self._expanded(node, inputs)
             else:
+                attrs = self._parse_attr(node.attribute)
                 attrs["tvm_custom"] = {"name": node.name, "num_outputs": len(node.output)}
                 result = self._convert_operator(refusals.op_of(node), inputs, attrs, self.opset)
                 results = [result] if node.op_type in _SEQUENCE_MAKERS else self._fields(result)
@@ -118,6 +135,27 @@ class _Importer(stock.ONNXGraphImporter):
                 cause = f"only {len(results)} of its outputs can be computed"
                 raise refusals.refusal(node.op_type, node.name, cause)
             self._nodes.update(zip(node.output, map(self._with_shape, results), strict=False))
+
+    def _constant(self, node: Any) -> relax.Expr:
+        try:
+            value = constants.value_of(node)
+        except ValueError as error:
+            raise refusals.refusal(node.op_type, node.name, str(error)) from None
+        return relax.const(value, value.dtype.name)
+
+    def _expanded(self, node: Any, inputs: list[Any]) -> list[relax.Expr]:
+        outer = self._nodes, self.opset
+        try:
+            function, self.opset = functions.body_of(node, inputs, self.opset)
+            refusals.check_ops(function.node, self.opset)
+            self._nodes = dict(itertools.zip_longest(function.input, inputs))
+            self._construct_nodes(function)
+            return [self._nodes.get(name) for name in function.output]
+        except (UsageError, ValueError) as error:
+            cause = f"in its definition, {error}"
+            raise refusals.refusal(node.op_type, node.name, cause) from None
+        finally:
+            self._nodes, self.opset = outer
 
     def _fields(self, value: relax.Expr) -> list[relax.Expr]:
         if isinstance(value, relax.Tuple):
@@ -140,6 +178,7 @@ class _Importer(stock.ONNXGraphImporter):
     def _inlined(self, graph: Any) -> list[relax.Expr]:
         outer = self._nodes
         self._nodes = outer | {w.name: relax.const(self._parse_array(w)) for w in graph.initializer}
+        self._nodes |= _sparse_weights(graph)
         self._construct_nodes(graph)
         results, self._nodes = [self._nodes[output.name] for output in graph.output], outer
         return results
@@ -191,6 +230,8 @@ class _Importer(stock.ONNXGraphImporter):
                 raise ValueError(stray)
             # A branch may never run, so the error is left to its kernel, and nothing is folded.
             return self.bb.normalize(_CONVERTERS[op](node))
+        if op == "Size" and node.shape is not None:
+            return self._bind(folding.vector([math.prod(node.shape)]).reshape(()))
         are_known = (x is None or v is not None for x, v in zip(inputs, values, strict=True))
         if op in folding.OPS and all(are_known):
             own = {name: value for name, value in attrs.items() if name != "tvm_custom"}
@@ -242,6 +283,11 @@ class _Importer(stock.ONNXGraphImporter):
         var = self.bb.emit(_as_tensor(value))
         self._symbolic[var] = value
         return var
+
+
+def _sparse_weights(graph: Any) -> dict[str, relax.Expr]:
+    values = {x.values.name: constants.dense(x) for x in graph.sparse_initializer}
+    return {name: relax.const(x, x.dtype.name) for name, x in values.items()}
 
 
 def _is_constant(expr: Any) -> bool:

@@ -13,7 +13,9 @@ from tvm.relax.frontend.onnx import onnx_frontend as stock
 from relax_fuse.errors import UsageError
 from relax_fuse.ir.dtypes import SUPPORTED
 
+from . import STANDARD_DOMAINS
 from .attention import STANDARD_ATTENTION
+from .functions import is_function, nested
 from .node import Node, has_shape
 
 #: TVM's suppression of boxes reads GPU memory from the host.
@@ -28,18 +30,25 @@ _ALIGNED_BY_AXIS = (
 )
 
 
-def check_graph(graph: Any, standard_domains: tuple[str, ...]) -> None:
-    nodes = [node for part in _graphs(graph) for node in part.node]
+def has_converter(node: Any) -> bool:
+    # Of two ops that share a name, TVM knows one.
+    is_microsofts = node.domain == "com.microsoft" and node.op_type not in ("Pad", "Unique")
+    return node.op_type in _KNOWN_OPS and (node.domain in STANDARD_DOMAINS or is_microsofts)
+
+
+def check_ops(nodes: Any, opset: int) -> None:
     unknown = {
-        node.op_type if node.domain in standard_domains else f"{node.domain}.{node.op_type}"
-        for node in nodes
-        if node.op_type not in _KNOWN_OPS
-        or node.domain not in (*standard_domains, "com.microsoft")
-        # Of two ops that share a name, TVM knows one.
-        or (node.op_type in ("Pad", "Unique") and node.domain not in standard_domains)
+        node.op_type if node.domain in STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
+        for node in nested(nodes)
+        if not has_converter(node) and not is_function(node, opset)
     }
     if unknown:
         raise UsageError(f"these ONNX ops cannot be imported: {', '.join(sorted(unknown))}")
+
+
+def check_graph(graph: Any, opset: int) -> None:
+    check_ops(graph.node, opset)
+    nodes = list(nested(graph.node))
     used = {name for node in nodes for name in node.input if name}
     used |= {value.name for part in _graphs(graph) for value in part.output}
     for node in nodes:

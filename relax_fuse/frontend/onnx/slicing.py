@@ -53,13 +53,18 @@ def _slice(node: Node) -> relax.Expr | None:
         least_end, most = (0, extent) if step > 0 else (-1, extent - 1)
         start, end = _place(start, extent, 0, most), _place(end, extent, least_end, most)
         length = _length(start, end, step)
-        if step == 1 and are_equal(length, extent):
-            continue
-        if step > 0 and all(isinstance(n, int) for n in (start, length, extent)) and length:
-            x = R.strided_slice(x, [axis], [start], [end], [step], assume_inbound=True)
-        else:
-            x = R.take(x, _counts(length, start, step), axis, mode="clip")
+        x = cut(x, axis, extent, start, length, step)
     return x
+
+
+def cut(x: relax.Expr, axis: int, extent: Any, start: Any, length: Any, step: int = 1) -> Any:
+    """`length` elements of an axis of `extent`, which must hold them."""
+    if step == 1 and are_equal(length, extent):
+        return x
+    if step > 0 and all(isinstance(n, int) for n in (start, length, extent)) and length:
+        end = start + (length - 1) * step + 1
+        return R.strided_slice(x, [axis], [start], [end], [step], assume_inbound=True)
+    return R.take(x, _counts(length, start, step), axis, mode="clip")
 
 
 def _slice_by_data(node: Node, shape: list[Any]) -> relax.Expr:
