@@ -99,6 +99,7 @@ class Emitter:
 
     def name(self, var: Var) -> None:
         """Says that a C++ variable called `var.name` is in scope."""
+        assert var.name not in self._unrolled.values(), f"a loop would shadow {var.name}"
         self._known[var] = _Array(var.name)
 
     def array(self, node: Node) -> str:
@@ -107,6 +108,7 @@ class Emitter:
 
     def unroll(self, name: str, count: int, *, lanes: bool = False) -> Index:
         """A variable that each thread runs through. Accesses may be vectorised along `lanes`."""
+        assert _Array(name) not in self._known.values(), f"a loop would shadow {name}"
         return ZERO if count == 1 else self._unroll(Var(name, count), name, lanes)
 
     @contextmanager

@@ -98,7 +98,7 @@ RF_INLINE void ampere(Items items, Reach reach, Q q, K k, ValuesOf values_of, Sc
   const int thread = threadIdx.x, warp = thread / 32, lane = thread % 32;
 
   const auto fill = [&](u8* to, const auto& fetch, int first, int blocks, int rows) {
-    _Pragma("unroll 4")
+    _Pragma("unroll 2")
     for (int block = 0; block < blocks; ++block)
       fetch(first + block)(SwizzlingSink<kThreads>{to + block * rows * kLineBytes, thread});
     ptx::commit_copies();

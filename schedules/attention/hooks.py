@@ -22,9 +22,11 @@ from .problem import Problem
 from .quick import quickened
 from .reach import Reach
 
-#: How many tiles of a batch run together. Where masks make them unequal, few, so that all the long
-#: ones come early; else as many as keep the GPU busy.
-_UNEQUAL_BAND, _EQUAL_BAND = 4, 256
+#: How many tiles of a batch run together, sharing its keys: where all are equal, and where masks
+#: make them unequal, so that the long ones should come early.
+_EQUAL_BAND, _UNEQUAL_BAND = 256, 4
+#: With no more batches than this, a wave holds several tiles of each in any order.
+_FEW_BATCHES = 32
 #: A score's own loads start ahead of its products if they fit in this many registers.
 _EARLY_REGISTERS = 36
 #: A row whose peak is this share of a finite mask, or more, is done again with nothing skipped.
@@ -75,8 +77,7 @@ class Hooks:
         counts = problem.batch.extent, reach.tiles, problem.parts
         emitter.compute(*counts)
         sizes = ", ".join(f"int({emitter.text(count)})" for count in counts)
-        band = _UNEQUAL_BAND if reach.skips else _EQUAL_BAND
-        emitter.line(f"const attention::Items<{band}> items{{{sizes}}};")
+        emitter.line(f"const attention::Items<{self._band()}> items{{{sizes}}};")
         reach.emit(emitter, self._batch, clears_unused=self.routes[2] is Route.MAPPED)
         self._operands(loaders)
         scale = self._scores()
@@ -85,6 +86,12 @@ class Hooks:
         numbers = (literal(const(x, "float32")) for x in (scale, -FAINT * _TRUSTED_SHARE))
         hooks = ", ".join(["open", "finish", "epilogue", *numbers])
         emitter.line(f"const auto scoring = attention::scoring({hooks});")
+
+    def _band(self) -> int:
+        if not self._reach.skips:
+            return _EQUAL_BAND
+        is_sorted = not self._problem.kernel.summaries
+        return 1 if is_sorted and self._problem.batch.extent.hi <= _FEW_BATCHES else _UNEQUAL_BAND
 
     def _batch(self) -> dict[Var, Index]:
         batch = self._problem.batch
@@ -185,7 +192,7 @@ class Hooks:
         emitter, problem, running = self._emitter, self._problem, self._problem.kernel.running
         of_rows = {running.peak: "peak.of", running.total: "total.of"}
         with self._nested(
-            "const auto epilogue = [=](int part, attention::Four peak, attention::Four total) {",
+            "const auto epilogue = [=](int key_part, auto peak, auto total) {",
             "return [=](int batch, int m, int n) {",
         ):
             if problem.part:

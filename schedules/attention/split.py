@@ -49,7 +49,7 @@ def split_keys(problem: Problem, parts: Index, most_rows: int) -> tuple[Problem,
     rows = problem.batch.extent * problem.m.extent
     row = _at(problem.batch) * problem.m.extent + _at(problem.m)
     capacity = as_index((parts * rows).constant or most_rows)
-    part, any_part = Var("part", parts), Var("part", int(parts.hi))
+    part, any_part = Var("key_part", parts), Var("key_part", int(parts.hi))
     stores = []
     stored: dict[Reduce, Value] = {}
     for state in running.states:

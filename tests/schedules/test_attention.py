@@ -31,7 +31,14 @@ from relax_fuse.testing import assert_fused
 
 each_arch = pytest.mark.parametrize("arch", ["sm_90a", "sm_80"])
 QUICK = {
-    "sm_90a": ("least_finite", "capped", "divided_after", "einsum", "odd_widths", "paged"),
+    "sm_90a": (
+        "least_finite",
+        "capped",
+        "divided_after",
+        "odd_widths",
+        "decoding_odd_width",
+        "paged",
+    ),
     "sm_80": ("sloped", "float32"),
 }
 

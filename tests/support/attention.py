@@ -223,6 +223,7 @@ CASES = {
     "wide_keys": Case(attention(causal), qkv(depth=192, width=128, heads=1)),
     "widest": Case(attention(causal), qkv(depth=256, heads=1)),
     "decoding": Case(grouped(lambda s: s), qkv(1, 2100, 128, heads=8, kv_heads=2), says="parts"),
+    "decoding_odd_width": Case(attention(), qkv(2, 1100, 32, 7, heads=1), says="parts"),
     "paged": Case(paged, pages(16)),
     "large_pages": Case(paged, pages(72, 80, (290, 45))),
     "paged_prefill": Case(paged, pages(5, 70, (290, 45))),
