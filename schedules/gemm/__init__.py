@@ -21,6 +21,7 @@ from .ampere import schedule_ampere
 from .checks_ahead import split_checks
 from .hopper import schedule_hopper
 from .one_row import may_be_one_row, schedule_one_row
+from .packing import pack_operands
 from .plain import schedule_plain
 from .problem import Problem, read_problem
 from .split_k import split_k
@@ -35,9 +36,9 @@ def schedule_gemm(kernel: GemmKernel, options: Options, *, is_main: bool = True)
     if options.is_linked or (split := split_k(kernel, options.hardware)) is None:
         return _unsplit(kernel, options, is_main)
     parts, total = split
-    is_rows = isinstance(total, RowKernel)
+    products, is_rows = _unsplit(parts, options, is_main), isinstance(total, RowKernel)
     return [
-        *(replace(x, scratch=tuple(parts.outputs)) for x in _unsplit(parts, options, is_main)),
+        *(replace(x, scratch=(*x.scratch, *parts.outputs)) for x in products),
         *(schedule_row(total, options) if is_rows else [schedule_pointwise(total, options)]),
     ]
 
@@ -75,10 +76,12 @@ def _tiled(problem: Problem, options: Options, is_main: bool) -> list[Launch]:
         return [schedule_plain(problem, options)]
     if not options.hardware.has_wgmma:
         return _tuned(schedule_ampere, problem, options, is_main)
+    packing, problem = pack_operands(problem, options)
     if options.is_linked or not problem.kernel.checks:
-        return _tuned(schedule_hopper, problem, options, is_main)
+        return [*packing, *_tuned(schedule_hopper, problem, options, is_main)]
     checks, rest = split_checks(problem.kernel, options)
     return [
+        *packing,
         *when(less(ZERO, size(rest.axes)), checks),
         *_tuned(schedule_hopper, read_problem(rest, options), options, is_main),
     ]

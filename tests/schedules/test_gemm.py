@@ -285,6 +285,27 @@ def test_many_tiny_products_leave_the_tensor_cores_alone(device):
     assert_fused(module(op.matmul, spec, spec), kernels=["row"], device=device)
 
 
+@pytest.mark.parametrize(
+    ("build", "specs", "packed"),
+    [
+        (linear, [f16(256, 1027), f16(257, 1027), f16(257)], 2),
+        (
+            lambda x, w: nn.conv1d(x, w, strides=2, padding=1),
+            [bf16(3, 64, 922), bf16(256, 64, 3)],
+            1,
+        ),
+        pytest.param(op.matmul, [f16(2, 256, 520), f16(2, 520, 261)], 1, marks=pytest.mark.slow),
+    ],
+    ids=["ragged k", "windows", "ragged n of a batch"],
+)
+def test_an_operand_that_tma_cannot_load_is_packed_once(device, build, specs, packed):
+    target = target_for("sm_90a", device)
+    report = assert_fused(module(build, *specs), kernels=["gemm"], device=device, target=target)
+    *packing, product = report.kernels[0].schedules
+    assert ["packed" in schedule for schedule in packing] == [True] * packed
+    assert "mapped and mapped" in product
+
+
 def test_a_deep_product_with_few_tiles_splits_k_in_a_fixed_order(device):
     mod = module(lambda x, w, b: nn.relu(linear(x, w, b)), f16(16, 8192), f16(64, 8192), f16(64))
     report = assert_fused(mod, kernels=["gemm"], device=device)
