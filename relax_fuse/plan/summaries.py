@@ -57,8 +57,16 @@ def _worth_summarising(kernel: AttentionKernel) -> Iterator[Value]:
         are_ids = all(x.dtype in dtypes.INTEGERS and not x.free.issuperset(tiled) for x in sides)
         if is_square and sides and are_ids:
             yield from (x for x in sides if find(Load, [x]) and not x.free.isdisjoint(tiled))
-        elif find(Load, [part]) and (not is_square or _is_reused(part, kernel)):
-            yield part
+        elif find(Load, [part]):
+            is_fine = is_square and not any(_is_coarse(part, axis) for axis in tiled)
+            if not is_fine or _is_reused(part, kernel):
+                yield part
+
+
+def _is_coarse(value: Value, axis: Var) -> bool:
+    """Whether it is the same throughout each granule, as an entry of a table of blocks is."""
+    granule, place = Var("granule", axis.extent), Var("within", as_index(GRANULE))
+    return place not in Rewriter({axis: granule * GRANULE + place})(value).free
 
 
 def _is_reused(part: Value, kernel: Kernel) -> bool:
@@ -82,9 +90,9 @@ def _by_granules(value: Value, kernel: AttentionKernel) -> tuple[Axis, Axis, Val
     granules = [Var("granule", ceil_div(axis.extent, GRANULE)) for axis in tiled]
     within = [Var("within", as_index(GRANULE)) for _ in tiled]
     for axis, granule, place in zip(tiled, granules, within, strict=True):
-        mapping[axis] = clamped(granule * GRANULE + place, axis.extent)
+        offset = 0 if _is_coarse(value, axis) else place
+        mapping[axis] = clamped(granule * GRANULE + offset, axis.extent)
     term = Rewriter(mapping)(value)
-    # An entry of a table of blocks is the same throughout a granule.
     within = [place for place in within if place in term.free] or within[:1]
     row, column = Axis.of(Role.ROW, size(outer + granules)), Axis.of(Role.COLUMN, size(within))
     flat = Rewriter({**spread(row, outer + granules), **spread(column, within)})

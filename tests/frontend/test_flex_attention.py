@@ -43,10 +43,10 @@ def test_torch_compile_with_captures_a_block_mask_and_statistics(backend_modules
     def function(*args):
         options = {"scale": 0.3, "enable_gqa": True, "return_aux": wanted}
         result, statistics = flex.flex_attention(*args, changed, blocks, **options)
-        return result, *statistics
+        return result.transpose(1, 2).view(LENGTH, -1), *statistics
 
     blocks = flex.create_block_mask(is_visible, None, None, LENGTH, LENGTH, where)
-    args = qkv(device=where)
+    args = [x.transpose(1, 2).contiguous().transpose(1, 2) for x in qkv(device=where)]
     actual = torch.compile(function, backend=backend_modules.backend, fullgraph=True)(*args)
     torch.testing.assert_close(actual, function(*args), atol=3e-3, rtol=3e-3)
     assert_streams(*backend_modules, LENGTH**2)
@@ -76,7 +76,8 @@ def test_blocks_that_say_more_than_their_mask(device):
     scores = (q.double() @ k.double().mT / math.sqrt(32)).masked_fill(~mask, -math.inf)
     expected = (scores.softmax(-1).nan_to_num() @ v.double()).half(), scores.logsumexp(-1).float()
     mod = from_torch(Function(function), (q, k, v, *tensors))
-    assert_close(computed(mod, (q, k, v, *tensors), device), dict(enumerate(expected)), 3e-3)
+    actual = run(mod, list(map(to_numpy, (q, k, v, *tensors))), device=device)
+    assert_close(actual, dict(enumerate(expected)), 3e-3)
     assert_streams(mod, LENGTH**2)
 
 

@@ -89,11 +89,22 @@ def test_a_view_by_strides_still_sees_all_of_its_storage(agree):
         lambda x: torch.linalg.solve(x[:4] + 9 * torch.eye(4, device=x.device), x[:4]).tanh(),
         lambda x: (x + 1).topk(len(x) // 3, 0).values * 2,
         lambda x: F.interpolate(x.T[None] + 1, scale_factor=1.5).exp(),
+        lambda x: (
+            F.interpolate((x * 50).abs()[None, None].cpu().byte(), (5, 9), mode="bilinear") // 2
+        ),
         lambda x: F.dropout(x + 1, 1e-12) * 2,
         lambda x: torch.cond(x.sum() > 0, twice, lambda x: x + 1, (x * 3,)).sin(),
         lambda x: twice(torch.cond(x.sum() > 0, lambda x: x * 2, lambda x: x + 1, (x,))),
     ],
-    ids=["solve", "dynamic k", "fractional size", "random", "in a branch", "after a branch"],
+    ids=[
+        "solve",
+        "dynamic k",
+        "fractional size",
+        "uint8",
+        "random",
+        "in a branch",
+        "after a branch",
+    ],
 )
 def test_what_is_refused(function, agree):
     assert agree(function, (torch.randn(7, 4),), (torch.randn(10, 4),), dynamic=True)

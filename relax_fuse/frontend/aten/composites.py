@@ -16,10 +16,9 @@ from torch._decomp import decomposition_table, get_decompositions
 from torch._decomp.decompositions import upsample_compute_output_size
 from torch._prims_common import suggest_memory_format
 
-from relax_fuse.errors import UsageError
-
 from .attention import MATH, OVERLOADS, in_place_of_math
 from .fast_paths import DECOMPOSITIONS
+from .fixed_point import in_fixed_point
 from .grids import grid_sample
 
 aten = torch.ops.aten
@@ -113,8 +112,9 @@ def _nearest(kind: str, x: Any, output_size: Any, scale_factors: Any) -> Any:
 
 def _linear(x: Any, output_size: Any, align_corners: bool, scale_factors: Any) -> Any:
     """PyTorch's decomposition subtracts neighbours, which makes NaN of an infinity."""
-    _refuse_integers(x)
     size = upsample_compute_output_size(x.shape, output_size, scale_factors)
+    if not x.is_floating_point():
+        return in_fixed_point(x, "bilinear", size, align_corners, scale_factors)
     scales = _scales_in_use("linear", x, size, scale_factors)
     dtype = torch.promote_types(x.dtype, torch.float32)
 
@@ -139,15 +139,11 @@ def _linear(x: Any, output_size: Any, align_corners: bool, scale_factors: Any) -
 
 
 def _cubic(x: Any, output_size: Any, align_corners: bool, scale_factors: Any) -> Any:
-    _refuse_integers(x)
     size = upsample_compute_output_size(x.shape, output_size, scale_factors)
+    if not x.is_floating_point():
+        return in_fixed_point(x, "bicubic", size, align_corners, scale_factors)
     scales = _scales_in_use("cubic", x, size, scale_factors)
     return decomposition_table[aten.upsample_bicubic2d.default](x, size, align_corners, *scales)
-
-
-def _refuse_integers(x: Any) -> None:
-    if not x.is_floating_point():
-        raise UsageError("PyTorch interpolates uint8 in a fixed point of its own: convert to float")
 
 
 _COMPOSITES: dict[Any, Callable[..., Any]] = {

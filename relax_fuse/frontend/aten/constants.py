@@ -23,6 +23,7 @@ _POSITIONAL |= {
     f"{kind}_{name}" for kind in ("logical", "bitwise") for name in ("and", "or", "not")
 }
 _POSITIONAL |= {"_to_copy", "view", "unsqueeze", "permute", "slice", "alias", "clone", "expand"}
+_POSITIONAL |= {"remainder", "fmod"}
 _ALIGNMENT = 64
 
 

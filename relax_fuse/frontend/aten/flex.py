@@ -22,6 +22,7 @@ from tvm import relax
 
 from ..scores import Scores
 from .op import AtenOp, converts, counting
+from .strided import order_in_storage
 
 torch.library.define("relax_fuse::scores", "(Tensor query, Tensor key) -> Tensor")
 torch.library.define("relax_fuse::mix", "(Tensor scores, Tensor value) -> (Tensor, Tensor, Tensor)")
@@ -124,7 +125,13 @@ def _flex_attention(
     result, *statistics = torch.ops.relax_fuse.mix(masked, value)
     # Its caller takes these to be in base 2, unless it asked for that backend.
     unit = 1 if options.get("BACKEND") == "FLASH" else math.log(2)
-    return _permute_strides(result, query.stride()), *((x / unit).float() for x in statistics)
+    return _laid_out_like(query, result), *((x / unit).float() for x in statistics)
+
+
+def _laid_out_like(query: Tensor, result: Tensor) -> Tensor:
+    """With the op's own strides. In some releases PyTorch's way to them traces as a scatter."""
+    order = order_in_storage(_permute_strides(result, query.stride()))
+    return result.permute(order).contiguous().permute([order.index(axis) for axis in range(4)])
 
 
 class _OfAnyType(Interpreter):

@@ -27,7 +27,8 @@ def label_of(node: Node) -> str:
 
 
 def is_known(node: Node) -> bool:
-    return name_of(node) in CONVERTERS or name_of(node) in _STRUCTURAL or is_number(node)
+    name = name_of(node)
+    return name in CONVERTERS or name in OBJECTIONS or name in _STRUCTURAL or is_number(node)
 
 
 def objection_to(node: Node) -> str | None:

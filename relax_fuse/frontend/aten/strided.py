@@ -40,7 +40,7 @@ def _as_sampled(size: Any) -> int:
     return (size.node.hint or 2) if isinstance(size, torch.SymInt) else size
 
 
-def _order_in_storage(base: torch.Tensor) -> list[int]:
+def order_in_storage(base: torch.Tensor) -> list[int]:
     return sorted(range(base.ndim), key=lambda axis: -_as_sampled(base.stride(axis)))
 
 
@@ -56,7 +56,7 @@ def _ends(call: Node) -> tuple[Any, Any]:
 def _reaches_beyond(call: Node) -> str | None:
     node, stride = _base_of(call), 1
     base = example_of(node)
-    for axis in reversed(_order_in_storage(base)):
+    for axis in reversed(order_in_storage(base)):
         if not statically_known_true((base.shape[axis] == 1) | (base.stride(axis) == stride)):
             return f"it needs the memory of {node.name}, which has gaps or overlaps"
         stride *= base.shape[axis]
@@ -76,7 +76,7 @@ def _places(op: AtenOp, shape: Any, strides: Any, _: Any = None) -> tuple[list[i
     for extent, stride in zip(shape, strides, strict=True):
         steps = R.multiply(counting(extent), op.cast(stride, "int64"))
         places = R.add(R.expand_dims(places, -1), steps)
-    return _order_in_storage(base), places
+    return order_in_storage(base), places
 
 
 @converts(READ, unless=_reaches_beyond)
