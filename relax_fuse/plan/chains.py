@@ -217,7 +217,9 @@ class _Finder:
                 break
             folded += [source for side in sides.values() for source in side.ops]
             term = _replacing(term, {use: side.at(use) for use, side in sides.items()})
-        return with_positions(term)
+        if not find(Reduce, [term := with_positions(term)]):
+            raise Unfactorable("a mask hides every key")
+        return term
 
     def _side_input(self, use: Load, is_square: bool) -> Stage | None:
         """The stage of a mask or a bias, if it is better computed within each score than loaded."""

@@ -50,8 +50,8 @@ def _is_opaque(node: Node) -> bool:
 def _through(node: Op, args: list[Scaled]) -> Scaled:
     if node.name in ("mul", "div"):
         for x, by in (args, args[::-1])[: 1 + (node.name == "mul")]:
-            if isinstance(by.value, Const) and by.value.number:
-                factor = x.factor * by.value.number ** (1 if node.name == "mul" else -1)
+            if isinstance(by.value, Const) and (number := by.factor * by.value.number):
+                factor = x.factor * number if node.name == "mul" else x.factor / number
                 if 1 / _TAME < abs(factor) < _TAME:
                     return Scaled(factor, x.value)
     if node.name == "tanh":

@@ -7,14 +7,17 @@ from support.attention import (
     attention,
     causal,
     documents,
+    hidden,
     mix,
     normal,
     number,
     op,
+    places,
     qkv,
     scores_of,
 )
 from support.graphs import bind, module
+from tvm import relax
 
 import relax_fuse
 from relax_fuse import transform
@@ -101,6 +104,11 @@ def unbounded_weights(q, k, v):
     return mix(terms / (op.sum(terms, -1, keepdims=True) + number(1, terms)), v)
 
 
+def hidden_throughout(scores):
+    i, j = places(scores)
+    return hidden(scores, j > i + relax.const(400, "int64"))
+
+
 @pytest.mark.parametrize(
     ("build", "inputs", "reason"),
     [
@@ -109,6 +117,7 @@ def unbounded_weights(q, k, v):
         (over_queries, qkv(300), "needs a whole row of scores"),
         (squared_weights, qkv(), "needs a whole row of scores"),
         (unbounded_weights, qkv(), "could overflow float16"),
+        (attention(hidden_throughout), qkv(), "hides every key"),
         (attention(), qkv(width=264), "a fixed width from 2 to 256"),
     ],
 )

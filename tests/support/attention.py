@@ -95,7 +95,8 @@ def prefix(scores, length):
 
 
 def capped(scores):
-    return causal(bind(op.tanh(scores / number(3, scores)) * number(3, scores)))
+    cap = bind(number(1.5, scores) * number(2, scores))
+    return causal(bind(op.tanh(scores / cap) * cap))
 
 
 def sloped(scores, slopes):
