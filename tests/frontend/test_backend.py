@@ -110,12 +110,14 @@ def test_an_integer_argument_may_change(builds):
     torch.testing.assert_close(fast(x, -4), function(x, -4))
 
 
+@pytest.mark.slow
 def test_an_integer_that_an_op_needs_to_be_static_is_compiled_in():
     fast, x = compiled(lambda x, k: x.topk(k // 2).values, dynamic=True), torch.randn(9)
     for k in (4, 6):
         torch.testing.assert_close(fast(x, k), x.topk(k // 2).values)
 
 
+@pytest.mark.slow
 def test_padding_up_to_a_multiple_may_be_empty(builds):
     def function(x):
         spare = (4 - x.shape[1] % 4) % 4
@@ -317,6 +319,7 @@ class TestFastPath:
         torch.testing.assert_close(actual.cpu(), expected, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_pytorchs_modes_are_taken_and_no_others():
     x = torch.randn(5)
     for mode in torch._inductor.list_mode_options():

@@ -52,6 +52,7 @@ def test_torch_compile_with_captures_a_block_mask_and_statistics(backend_modules
     assert_streams(*backend_modules, LENGTH**2)
 
 
+@pytest.mark.slow
 def test_blocks_that_say_more_than_their_mask(device):
     """Eager mode ignores the blocks. The kernels see only those, and all of a full one."""
     listed = {
@@ -81,6 +82,7 @@ def test_blocks_that_say_more_than_their_mask(device):
     assert_streams(mod, LENGTH**2)
 
 
+@pytest.mark.slow
 def test_a_model_that_holds_its_block_mask_and_a_learnt_bias(device):
     class Model(torch.nn.Module):
         def __init__(self):
@@ -104,6 +106,7 @@ def test_a_model_that_holds_its_block_mask_and_a_learnt_bias(device):
     assert_streams(mod, LENGTH**2)
 
 
+@pytest.mark.slow
 def test_dynamic_sizes_and_a_program_that_is_left_as_it_was(device):
     def causal(score, b, h, i, j):
         return torch.where(j <= i, score + b, -math.inf)

@@ -107,6 +107,7 @@ def test_what_is_malformed_is_refused(inputs, attrs, message):
         from_onnx(model_of(inputs, **attrs))
 
 
+@pytest.mark.slow
 def test_the_spelling_of_pytorchs_newer_exporter(device):
     """It scales the keys, which takes a kernel, and clears the NaN of a row that sees nothing."""
     graph = """g (float16[2,4,200,16] q, float16[2,4,300,16] k, float16[2,4,300,8] v,

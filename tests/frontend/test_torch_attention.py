@@ -143,11 +143,14 @@ def computed(mod, args, device, *, emulate=False):
     return run(mod, inputs, device=device) if emulate or device == "cuda" else evaluate(mod, inputs)
 
 
-@pytest.mark.parametrize("name", OPS)
-def test_an_op_of_the_gpu(name, device):
+@pytest.mark.parametrize(
+    ("name", "emulate"),
+    [*((name, False) for name in OPS), pytest.param("flash_packed", True, marks=pytest.mark.slow)],
+)
+def test_an_op_of_the_gpu(name, emulate, device):
     function, args, expected = case(name)
     mod = imported(function, *args)
-    assert_close(computed(mod, args, device, emulate=name == "flash_packed"), expected, 3e-3)
+    assert_close(computed(mod, args, device, emulate=emulate), expected, 3e-3)
     assert_streams(mod, QUERIES * KEYS)
 
 
@@ -189,6 +192,7 @@ def test_flash_attention_with_alibi(device):
     "block_table" not in str(aten._flash_attention_forward.default._schema),
     reason="this PyTorch has no block_table",
 )
+@pytest.mark.slow
 def test_flash_attention_through_a_block_table(device):
     def function(q, k, v, offsets, used, table):
         settings = offsets, offsets, 140, 160, 0.0, True, False
@@ -235,6 +239,7 @@ def test_a_mask_that_is_a_buffer(mask, how, device):
     assert how in str(assert_streams(mod, None))
 
 
+@pytest.mark.slow
 def test_every_size_of_an_export_may_be_dynamic(device):
     model = Function(lambda q, k, v: sdpa(q, k, v, is_causal=True))
     shapes = ((dict.fromkeys(range(1, 4), torch.export.Dim.DYNAMIC),) * 3,)
@@ -243,6 +248,7 @@ def test_every_size_of_an_export_may_be_dynamic(device):
         assert_close([computed(mod, args, device)], {"result": model(*args)}, 3e-3)
 
 
+@pytest.mark.slow
 def test_torch_compile_makes_only_the_heads_static(backend_modules):
     def function(q, k, v):
         return sdpa(q, k, v, is_causal=True, enable_gqa=True)
@@ -255,6 +261,7 @@ def test_torch_compile_makes_only_the_heads_static(backend_modules):
     assert_streams(mod, None, launches=1)
 
 
+@pytest.mark.slow
 def test_torch_compile_where_pytorch_has_no_kernel(backend_modules):
     def function(q, k, v, is_token):
         with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):

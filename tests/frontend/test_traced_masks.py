@@ -9,26 +9,22 @@ from relax_fuse import explain
 from relax_fuse.frontend.pytorch import from_torch
 
 LENGTH = 520
-pytestmark = pytest.mark.usefixtures("fresh_torch")
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("fresh_torch")]
 
 
 @pytest.mark.parametrize(
     ("name", "attention", "is_padded", "is_dynamic", "summaries"),
     [
         ("bert", "sdpa", True, False, 1),
-        slow("bert", "eager", True, True, 1),
-        slow("gpt2", "sdpa", False, False, 0),
-        slow("gpt2", "eager", True, True, 1),
-        slow("llama", "eager", False, True, 1),
-        slow("qwen3", "sdpa", False, False, 0),
-        slow("mistral", "sdpa", True, True, 1),
-        slow("gemma2", "eager", True, True, 1),
-        slow("vit", "eager", False, False, 0),
-        slow("whisper", "sdpa", False, False, 0),
+        ("bert", "eager", True, True, 1),
+        ("gpt2", "sdpa", False, False, 0),
+        ("gpt2", "eager", True, True, 1),
+        ("llama", "eager", False, True, 1),
+        ("qwen3", "sdpa", False, False, 0),
+        ("mistral", "sdpa", True, True, 1),
+        ("gemma2", "eager", True, True, 1),
+        ("vit", "eager", False, False, 0),
+        ("whisper", "sdpa", False, False, 0),
     ],
 )
 def test_no_mask_is_written_out(name, attention, is_padded, is_dynamic, summaries):
@@ -43,7 +39,6 @@ def test_no_mask_is_written_out(name, attention, is_padded, is_dynamic, summarie
     assert sum("mask_summary" in kernel.ops for kernel in report.kernels) == summaries, report
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "attention"), [("bert", "sdpa"), ("mistral", "eager"), ("t5", "sdpa")]
 )
