@@ -41,7 +41,12 @@ _LINK_FLAGS = (
     *("-shared", "-nostdlib", "-Wl,-z,defs,--gc-sections"),
     "-Wl,--wrap=memcpy,--wrap=memmove,--wrap=memset",
 )
-_GCC_FLAGS = ("-fwhole-program", "--param=tsan-instrument-func-entry-exit=0")
+_GCC_FLAGS = (
+    *("-fwhole-program", "--param=tsan-instrument-func-entry-exit=0"),
+    *("-fira-region=one", "-fno-asynchronous-unwind-tables"),
+)
+# Inlined whole, a kernel such as attention is one huge function, which takes twice as long.
+_GCC_12_FLAGS = ("--param=max-inline-functions-called-once-insns=400",)
 _CLANG_FLAGS = (
     *("-mllvm", "-tsan-instrument-func-entry-exit=0", "-fno-sanitize=local-bounds"),
     *("-mllvm", "-tsan-instrument-read-before-write"),
@@ -58,6 +63,8 @@ class Toolchain:
         self.is_clang = "__clang__" in macros
         self._module_flags = [*_COMMON_FLAGS, *_MODULE_FLAGS, f"-I{_HERE / 'include'}"]
         self._module_flags += _CLANG_FLAGS if self.is_clang else _GCC_FLAGS
+        if not self.is_clang and _gcc_version(macros) >= 12:
+            self._module_flags += _GCC_12_FLAGS
         own_files = [f for f in sorted(_HERE.rglob("*")) if f.suffix in (".py", ".h", ".cc")]
         self._emulator = _digest(*(file.read_text() for file in own_files))
         native = [f.read_text() for f in own_files if f.parent.name == "runtime" or f.stem == "abi"]
@@ -180,6 +187,11 @@ def _toolchain(command: tuple[str, ...], cache: Path) -> Toolchain:
             f"the emulator needs a C++17 compiler, and {shlex.join(command)} cannot build its "
             f"runtime: {cause}"
         ) from error
+
+
+def _gcc_version(macros: str) -> int:
+    defined = re.search(r"#define __GNUC__ (\d+)", macros)
+    return int(defined[1]) if defined else 0
 
 
 def _load_runtime(path: Path) -> ctypes.CDLL:

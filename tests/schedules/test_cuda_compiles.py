@@ -149,7 +149,17 @@ def test_each_header_includes_what_it_uses(compile_cuda):
     compile_cuda("\n".join(apart), "sm_90a", form="ptx")
 
 
-@pytest.mark.parametrize("dtype", [pytest.param("float16", marks=pytest.mark.slow), "bfloat16"])
+def test_a_heavy_workload_of_each_family_does_not_spill(compile_cuda):
+    names = ["embed_layer_norm", "cube", "swiglu_pair", "take_bias_gelu", "int4_uint32_m1"]
+    names += ["fp8_per_block", "moe_fine_scatter", "masked_fp8_m256", "swiglu_backward"]
+    names += ["attn_d128_causal_gqa", "attn_d256_causal", "attn_decode_b1", "attn_relative_table"]
+    for arch, chosen in (("sm_90a", names), ("sm_80", ["cube_sm80"])):
+        source = cuda_source([workloads.get(name, "bfloat16").module for name in chosen], arch)
+        assert_holds_kernels(compile_cuda(source, arch, NO_LOCAL_MEMORY), len(chosen))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @each_arch
 def test_benchmarked_kernels_do_not_spill(arch, dtype, compile_cuda):
     names = [name for name, case in workloads.CASES.items() if (case.arch or "sm_90a") == arch]
