@@ -97,7 +97,9 @@ def layer_in_numpy(x, ids, weights, gate_up, down):
 
 
 class TestLayer:
-    @pytest.mark.parametrize("arch", ["sm_90a", "sm_80", "sm_75"])
+    @pytest.mark.parametrize(
+        "arch", ["sm_90a", pytest.param("sm_80", marks=pytest.mark.slow), "sm_75"]
+    )
     def test_four_kernels_that_skip_padding(self, device, arch):
         inputs = layer_inputs(90, "bfloat16")
         kinds, target = ["routing", "gemm", "gemm", "row"], target_for(arch, device)
