@@ -326,7 +326,7 @@ class TestClamp:
         np.testing.assert_array_equal(result, np.zeros((6, 8)))
 
     def test_cannot_be_asked_of_another_pipeline(self):
-        with pytest.raises(UsageError, match="is for the pipelines fused and unfused"):
+        with pytest.raises(UsageError, match="is for the kernels that relax-fuse adds"):
             emulated(take, TABLE, OUTSIDE, pipeline="stock", out_of_range="clamp")
 
 

@@ -15,7 +15,7 @@ from relax_fuse.ir.index import ZERO
 from relax_fuse.ir.node import Rewriter
 from relax_fuse.ir.value import TRUE, Load, Lookup, const, less, load
 from relax_fuse.schedules import dispatch, pointwise, row
-from relax_fuse.schedules.gemm import hooks
+from relax_fuse.schedules.gemm import epilogue, operands
 from relax_fuse.target.options import resolve_target
 from relax_fuse.testing import assert_fused
 from relax_fuse.transform import Guard, GuardError, GuardInstrument
@@ -336,7 +336,7 @@ class TestOurSchedules:
             return tiling.Position(vector * lanes + lane, TRUE)
 
         mod = self.graph(kind, count, lambda table, ids: op.take(table, ids, 0))
-        for schedule in (pointwise, row, hooks):
+        for schedule in (pointwise, row, epilogue, operands):
             monkeypatch.setattr(schedule, "position", unguarded)
         assert "overrun" in our_faults(mod)
 

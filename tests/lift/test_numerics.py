@@ -168,12 +168,11 @@ def test_attention_in_half_precision_keeps_its_scores_in_float32(device):
     np.testing.assert_allclose(whole, means[:, [3] * 4], atol=1e-3)
 
 
-def test_grouped_query_attention_is_two_products_on_tensor_cores():
+def test_grouped_query_attention_is_one_kernel_on_tensor_cores():
     q, kv = ((2, 256, 8, 64), "bfloat16"), ((2, 256, 2, 64), "bfloat16")
     mod = module(lambda *qkv: nn.attention(*qkv, causal_mask="BottomRight"), q, kv, kv)
-    first, softmax, second = relax_fuse.explain(mod, "nvidia/nvidia-h100").kernels
-    assert (first.kind, softmax.kind, second.kind) == ("gemm", "row", "gemm")
-    assert all("wgmma" in kernel.schedules[0] for kernel in (first, second))
+    (kernel,) = relax_fuse.explain(mod, "nvidia/nvidia-h100").kernels
+    assert kernel.kind == "attention" and "wgmma" in kernel.schedules[0]
 
 
 def test_layer_norm_and_power_in_bfloat16(device):

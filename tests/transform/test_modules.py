@@ -133,7 +133,7 @@ def test_equal_layers_share_their_kernels():
         return x
 
     report = relax_fuse.explain(module(build, *[((64, 64), "float16")] * 5))
-    assert (len(report.kernels), len({kernel.name for kernel in report.kernels})) == (8, 2)
+    assert (len(report.kernels), len({kernel.name for kernel in report.kernels})) == (4, 2)
 
 
 def test_names_never_reach_the_cuda(device):
