@@ -1,6 +1,7 @@
 """Which of a graph's values a kernel may have computed, given those that it read."""
 
 import heapq
+import math
 from collections.abc import Collection, Iterator
 
 from .reference import Bounded, Step
@@ -8,13 +9,22 @@ from .reference.replay import Steps
 from .reference.trees import leaves
 
 
-def computable(steps: Steps, read: Collection[Bounded]) -> Iterator[Bounded]:
-    """The values that follow from some of `read` and from nothing else but constants, in order."""
-    reached, seen = set(read), set[Step]()
+def is_product(step: Step) -> bool:
+    return step.op.endswith("matmul") or step.op.startswith("nn.conv")
+
+
+def computable(
+    steps: Steps, read: Collection[Bounded], most_products: float = math.inf
+) -> Iterator[Bounded]:
+    """The values that follow from some of `read` and from nothing else but constants, in order.
+
+    None lies more than `most_products` products past `read`.
+    """
+    reached, seen = dict.fromkeys(read, 0), set[Step]()
     waiting: list[tuple[int, Step]] = []
 
     def offer_readers(x: Bounded) -> None:
-        for step in steps.readers.get(x, ()):
+        for step in steps.last_needed_by.get(x, ()):
             if step not in seen:
                 seen.add(step)
                 heapq.heappush(waiting, (steps.order[step], step))
@@ -23,10 +33,14 @@ def computable(steps: Steps, read: Collection[Bounded]) -> Iterator[Bounded]:
         offer_readers(x)
     while waiting:
         _, step = heapq.heappop(waiting)
-        if all(x in reached or x not in steps.variables for x in leaves(step.operands)):
+        operands = leaves(step.operands)
+        depth = max(reached.get(x, 0) for x in operands) + is_product(step)
+        if depth <= most_products and all(
+            x in reached or x not in steps.variables for x in operands
+        ):
             for x in leaves(step.result):
                 if x not in reached:
-                    reached.add(x)
+                    reached[x] = depth
                     offer_readers(x)
                     yield x
 

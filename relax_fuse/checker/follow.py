@@ -118,12 +118,17 @@ class _Follower:
         if target is None and not self._trace.alike.get((array.size, str(array.dtype))):
             return None, []
         first = self._first_context(call)
-        fit = search(first, target, True)
+        # To judge a large tensor from before a wrong operand is slow, so that is tried last.
+        likely = self._suspicions(call, first, True) if self._matcher.samples else ()
+        fit = next(filter(None, (search(context, target, False) for context in likely)), None)
+        is_settled = fit is not None
+        fit = fit or search(first, target, True)
         if fit is None:
             others = itertools.islice(self._contexts(call), 1, None)
             fit = next(filter(None, (search(other, target, False) for other in others)), None)
         # Bounds that span two kernels may hold a fault in the first, so a fit does not clear it.
-        for context in self._suspicions(call, fit.context if fit else first, fit is not None):
+        suspicions = self._suspicions(call, fit.context if fit else first, fit is not None)
+        for context in () if is_settled else suspicions:
             rival = search(context, fit.value if fit else target, fit is None)
             if rival and (fit is None or rival.distance < fit.distance):
                 fit = rival
@@ -177,8 +182,7 @@ class _Follower:
         meanings = self._meanings[number]
         if fit := meanings.fit:
             meanings.fit = None
-            matches = self._matcher.matches(fit.kernel, fit.array, fit.context, None, False)
-            held = [match for match in matches if match.comparison.ok]
+            held = [match for match in self._matcher.rivals(fit) if match.comparison.ok]
             values = {fit.value: None} | {match.value: None for match in held if match.fits}
             distinct = [x for x in values if not self._is_view(x, values)]
             known = Reading.merged(fit.context).known

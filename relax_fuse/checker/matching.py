@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
-from .candidates import computable, pending
+from .candidates import computable, is_product, pending
 from .compare import Comparison, compare_part, either, outside
 from .reference import Bounded, Replay, Trace
 from .reference.bounds import Array
@@ -22,6 +23,8 @@ from .rows import farthest, some_rows
 _MOST_VAGUE = 8
 # Of the values that a kernel cannot compute from what it read: how many are tried, how far ahead.
 _MOST_PENDING, _MOST_SUMS, _MOST_SUMS_IF_SAMPLED = 256, 4, 2
+# Where tensors are sampled, a kernel is taken to chain no more products than attention does.
+_MOST_PRODUCTS_IF_SAMPLED = 2
 # A sample has the most rows at which no step computes more elements than this.
 _SAMPLED_ROWS, _SAMPLED_ELEMENTS = (128, 64, 32, 16, 8), 2**19
 # It also leaves columns out, if that helps a step to read no more elements than this.
@@ -107,21 +110,38 @@ class Matcher:
         return None if is_as_recorded and not outside(array, x).any() else stored(array)
 
     def matches(
-        self, kernel: str, array: Array, context: Context, target: Bounded | None, widely: bool
+        self,
+        kernel: str,
+        array: Array,
+        context: Context,
+        target: Bounded | None,
+        widely: bool,
+        before: float = math.inf,
     ) -> Iterator[Match]:
         """`array` against `target`, or else against each value that its kernel could compute.
 
-        `widely` goes on to those for which the kernel would have had to read more.
+        `widely` goes on to those for which the kernel would have had to read more. Values from
+        the place `before` on are left out.
         """
         known = Reading.merged(context).known
         if target is not None:
-            yield self._match(kernel, array, target, context, self.replay(context, target), True)
+            replay = self.replay(context, target)
+            yield self._match(kernel, array, target, context, replay, True, glances=False)
             return
         vague = 0
         for x, replay, is_direct in self._candidates(array, context, known, widely):
+            if self._steps.place(x) >= before:
+                continue
             yield (match := self._match(kernel, array, x, context, replay, is_direct))
             if (vague := vague + (match.is_vague and match.comparison.ok)) == _MOST_VAGUE:
                 return
+
+    def rivals(self, fit: Match) -> Iterator[Match]:
+        """The tensor of `fit` against other values. Past a large product, none is like it."""
+        later = itertools.islice(self._steps.order, self._steps.place(fit.value) + 1, None)
+        product = next(filter(is_product, later), None) if self.samples else None
+        before = self._steps.order[product] if product else math.inf
+        return self.matches(fit.kernel, fit.array, fit.context, None, False, before)
 
     def _candidates(
         self, array: Array, context: Context, known: Known, widely: bool
@@ -132,7 +152,8 @@ class Matcher:
         reached, taken = set(known), [x for x in known if self.suits(array, x)]
         # A residual leads to all of the layer that is added to it, which is slow to compute again.
         latest, redone = max(map(self._steps.place, known), default=-1), set[Bounded]()
-        for x in itertools.chain(computable(self._steps, known), constants):
+        most_products = _MOST_PRODUCTS_IF_SAMPLED if self.samples else math.inf
+        for x in itertools.chain(computable(self._steps, known, most_products), constants):
             step = self._steps.producers[x]
             is_behind = isinstance(x, Deferred) and self._steps.place(x) < latest
             if is_behind and (x in self.settled or not redone.isdisjoint(leaves(step.operands))):
@@ -208,7 +229,14 @@ class Matcher:
         return at
 
     def _match(
-        self, kernel: str, array: Array, x: Bounded, context: Context, replay: Replay, direct: bool
+        self,
+        kernel: str,
+        array: Array,
+        x: Bounded,
+        context: Context,
+        replay: Replay,
+        direct: bool,
+        glances: bool = True,
     ) -> Match:
         shaped = array.reshape(x.shape)
 
@@ -221,7 +249,7 @@ class Matcher:
                 kernel, array, x, context, part, comparison, (share, gap), is_alike, direct
             )
 
-        if isinstance(x, Deferred) and x.value.size and x not in self._outputs:
+        if isinstance(x, Deferred) and x.value.size and glances:
             at = some_rows(x.shape, *_GLANCE)
             match = against(replay.bounds(x, at), at)
             if not match.comparison.ok and not match.is_alike:

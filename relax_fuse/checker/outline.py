@@ -45,14 +45,24 @@ def _padding(step: Step) -> int:
         return 0
     if step.op.endswith("matmul") or step.op.startswith("nn.attention"):
         *batch, rows, columns = (1, 1, *shapes[0])
-        padded = (-(-n // _TILE) * _TILE for n in (rows, columns, operands[0].shape[-1]))
-        return math.prod([*batch, *padded]) // _TERMS_PER_ELEMENT
+        return math.prod(batch) * _in_whole_tiles(rows, columns, operands[0].shape[-1])
+    if step.op.startswith("nn.conv") and (size := math.prod(shapes[0])):
+        channels = _channels(step)
+        return _in_whole_tiles(size // channels, channels, operands[1].value.size // channels)
     if step.op.startswith(_WINDOWED):
         return 0
     if step.kind is Kind.NORMALISE:
         return math.prod(shapes[0][:-1]) * _THREADS_PER_ROW
     is_reduction = step.kind is not Kind.MOVE and math.prod(shapes[0]) < operands[0].value.size
     return math.prod(shapes[0]) * _THREADS_PER_ROW * is_reduction
+
+
+def _in_whole_tiles(*extents: int) -> int:
+    return math.prod(-(-n // _TILE) * _TILE for n in extents) // _TERMS_PER_ELEMENT
+
+
+def _channels(convolution: Step) -> int:
+    return max(convolution.result.shape[str(convolution.attrs.out_layout).index("C")], 1)
 
 
 def _work(step: Step) -> int:
@@ -71,8 +81,7 @@ def _terms(step: Step) -> int:
     if step.op.endswith("matmul"):
         return step.result.value.size * step.operands[0].shape[-1]
     if step.op.startswith("nn.conv"):
-        channels = step.result.shape[str(step.attrs.out_layout).index("C")]
-        return step.result.value.size * step.operands[1].value.size // max(channels, 1)
+        return step.result.value.size * step.operands[1].value.size // _channels(step)
     if step.op.startswith("nn.attention"):
         return 2 * step.result.value.size * step.operands[1].shape[1]
     return 0

@@ -1,6 +1,7 @@
 """Passes that plant one fault in a graph, and a transformer to plant them in."""
 
 import itertools
+import string
 
 import tvm
 from tvm import relax
@@ -12,13 +13,16 @@ TOKENS, WIDTH, HEADS, HIDDEN = 16, 64, 2, 128
 
 
 def planted(name, change, occurrence=0, function=None):
-    """Gives `change` one call of the op `name`, or the value of the variable `name`."""
+    """Gives `change` one call of the op `name`, or the value of one variable so named."""
 
     @relax.expr_functor.mutator
     class Plant(relax.PyExprMutator):
         def visit_var_binding_(self, binding):
             called = getattr(getattr(binding.value, "op", None), "name", "")
-            is_named = name in (binding.var.name, called.removeprefix("relax."))
+            is_named = name in (
+                binding.var.name.rstrip(string.digits),
+                called.removeprefix("relax."),
+            )
             if not is_named or next(self.count) != occurrence:
                 return super().visit_var_binding_(binding)
             wrong = change(self.builder_.normalize(self.visit_expr(binding.value)))

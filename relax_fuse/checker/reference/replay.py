@@ -65,6 +65,8 @@ class Steps:
         self.order: dict[Step, int] = {}
         self.producers: dict[Bounded, Step] = {}
         self.readers: dict[Bounded, list[Step]] = defaultdict(list)
+        #: The readers for which a value is the last operand to come. A weight has few.
+        self.last_needed_by: dict[Bounded, list[Step]] = defaultdict(list)
         #: The values that depend on an input. Any kernel can work out the others.
         self.variables: set[Bounded] = set()
         self._collectives: list[Step] = []
@@ -78,8 +80,10 @@ class Steps:
         self.producers.update(dict.fromkeys(results, step))
         for x in operands:
             self.readers[x].append(step)
-        if not self.variables.isdisjoint(operands):
+        if varying := [x for x in operands if x in self.variables]:
             self.variables.update(results)
+        for x in [max(varying, key=self.place)] if varying else operands:
+            self.last_needed_by[x].append(step)
         if _communicates(step):
             self._collectives.append(step)
 
@@ -175,7 +179,10 @@ class Replay:
             self._sampler = Replay(
                 self._steps, self._known, self._elsewhere, sampling=True, hiding=self._hiding
             )
-        is_affordable = self._sampler.largest(x, selection) <= _LARGEST_SAMPLED
+        size = max(
+            self._sampler.largest(x, selection), self._sampler.largest_operand(x, selection) // 2
+        )
+        is_affordable = size <= _LARGEST_SAMPLED
         return self._sampler.bounds(x, selection) if is_affordable else bounds
 
     def without_hidden_keys(self, x: Bounded, selection: Selection) -> Bounded | None:

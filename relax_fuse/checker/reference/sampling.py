@@ -33,7 +33,10 @@ def _directions(rng: np.random.Generator, k: int, result: Bounded) -> Array:
 
 
 def _spread(result: Bounded, samples: list[Array]) -> Array:
-    norm = functools.reduce(np.hypot, (sample - result.value for sample in samples))
+    gaps = (sample - result.value for sample in samples)
+    # `hypot` is slow, and only the squares of float64's own range need it.
+    is_wide = result.dtype == "float64"
+    norm = functools.reduce(np.hypot, gaps) if is_wide else np.sqrt(sum(gap * gap for gap in gaps))
     return DEVIATIONS * norm / math.sqrt(len(samples))
 
 
@@ -54,6 +57,8 @@ def _narrowed(result: Bounded, spread: Array) -> Bounded:
 
 
 def _settle(result: Bounded, samples: list[Array], kind: Kind, rng: np.random.Generator) -> Bounded:
+    if kind is Kind.MOVE:
+        return replace(result, samples=tuple(samples))
     spread, radius = _spread(result, samples), result.radius
     # A step, kink or pole within the bounds may have been missed by every sample.
     missed = (4 * spread < radius) & (kind in (Kind.POINTWISE, Kind.NORMALISE))
@@ -75,12 +80,9 @@ def with_samples(
     rng: np.random.Generator,
 ) -> Any:
     """Adds samples to `results`, the rounded outcome of `compute(operands)`."""
-
-    def wanted(result: Bounded) -> bool:
-        return is_float(result.dtype) and bool(result.uncertain.any())
-
     outputs = leaves(results)
-    if not any(map(wanted, outputs)):
+    wanted = [is_float(x.dtype) and bool(x.uncertain.any()) for x in outputs]
+    if not any(wanted):
         return results
     sampled = any(x.samples for x in leaves(operands))
     drawn: list[list[Array]] = [[] for _ in outputs]
@@ -90,8 +92,10 @@ def with_samples(
                 x: Bounded.exactly(x.samples[k], x.dtype) for x in leaves(operands) if x.samples
             }
             local = leaves(compute(map_leaves(lambda x: points.get(x, x), operands)))  # noqa: B023
-        for samples, result, outcome in zip(drawn, outputs, local, strict=True):
-            if wanted(result):
+        for samples, result, outcome, is_wanted in zip(drawn, outputs, local, wanted, strict=True):
+            if is_wanted and kind is Kind.MOVE and outcome.is_exact:
+                samples.append(outcome.value)
+            elif is_wanted:
                 upwards = _directions(rng, k, result)
                 samples.append(_draw(result, outcome, upwards, kind is not Kind.MOVE))
     remaining = iter(drawn)
