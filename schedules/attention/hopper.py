@@ -11,7 +11,7 @@ from relax_fuse.ir import dtypes
 from relax_fuse.ir.axes import estimate
 from relax_fuse.ir.index import as_index, extremum
 from relax_fuse.ir.node import find
-from relax_fuse.ir.value import Load, Value
+from relax_fuse.ir.value import TRUE, Load, Value
 from relax_fuse.target.hardware import Hardware
 from relax_fuse.target.options import Options
 
@@ -52,9 +52,10 @@ def tile_for(problem: Problem, rows: float, hardware: Hardware) -> tuple[int, in
 
 def _loader_registers(problem: Problem) -> int:
     operands = problem.queries, problem.keys, problem.values
-    if any(problem.route(x, has_tma=True) is not Route.MAPPED for x in operands):
-        return _MANY
     masks = problem.kernel.masks
+    may_mask_values = problem.values.is_k_major and masks.visible is not TRUE
+    if may_mask_values or any(problem.route(x, has_tma=True) is not Route.MAPPED for x in operands):
+        return _MANY
     is_read = _loads_beside_operands(problem, masks.live, masks.plain)
     return _SOME if is_read or not all(x.strided for x in operands) else _FEW
 
