@@ -12,51 +12,57 @@ from . import dtypes
 from .axes import stride
 from .conditions import all_of
 from .index import ONE, Var
-from .node import Node, Rewriter, find, postorder
+from .node import Rewriter, find, postorder
+from .outcomes import FAINT, OUTWEIGHING, ceiling, folded, is_zero
 from .running import Running
-from .value import Const, Load, Op, Value, before_widening, cast, const, op
-
-#: A score at or below this is a mask. It is about the least finite float16.
-FAINT = -65000.0
+from .value import FALSE, TRUE, Const, Load, Op, Tensor, Value, before_widening, cast, const, op
 
 
 @dataclass(frozen=True)
 class Masks:
-    """The score is `score` where `visible` holds. Elsewhere it gives a weight of exactly zero."""
+    """Three conditions, each of which matters only where those before it hold."""
 
+    #: Where this fails the weight is exactly zero. Elsewhere the score is `score`.
     visible: Value
     score: Value
     #: Where this fails the score is finite but faint, so that it counts only if all its row's are.
     strong: Value
-    #: Where this holds too, the score is `plain_score`, which has no mask left in it.
+    #: Where this holds the score is `plain_score`, which has no mask left in it.
     plain: Value
     plain_score: Value
 
     @classmethod
     def of(cls, running: Running) -> Masks:
-        score, dead = running.score, -math.inf if running.peak else 0.0
         visible: list[Value] = []
         strong: list[Value] = []
-        plain_score = score
+        score = plain_score = running.score
         for condition in _conditions(running):
             for is_live in (True, False):
-                outcome = _outcome(_taking(running.score, condition, not is_live))
+                masked = _taking(running.score, condition, not is_live, running)
                 live = condition if is_live else op("logical_not", condition)
-                if outcome == dead:
+                if ceiling(masked) == -math.inf if running.peak else is_zero(masked):
                     visible.append(live)
-                    score = _taking(score, condition, is_live)
-                elif running.peak and outcome is not None and outcome <= FAINT:
+                    # The guard expects every tensor of the formula to be read.
+                    simpler = _taking(score, condition, is_live, running)
+                    score = simpler if _tensors(score) <= _tensors(simpler, *visible) else score
+                elif running.peak and ceiling(masked) <= FAINT:
                     strong.append(live)
                 else:
                     continue
-                plain_score = _taking(plain_score, condition, is_live)
+                plain_score = _taking(plain_score, condition, is_live, running)
                 break
         plain = list(strong)
-        for addend in _loaded_masks(plain_score, running) if running.peak else []:
+        query, key, _ = running.operands
+        for addend, sign in _loaded_masks(plain_score, running) if running.peak else []:
             wide = cast(addend, "float32")
-            strong.append(op("logical_not", op("le", wide, const(FAINT, "float32"))))
+            wide = wide if sign > 0 else op("mul", wide, const(-1, "float32"))
+            limit = FAINT if addend.dtype == "float16" else OUTWEIGHING
+            strong.append(op("logical_not", op("le", wide, const(limit, "float32"))))
             plain.append(op("eq", wide, const(0, "float32")))
-            plain_score = Rewriter({addend: const(0, addend.dtype)})(plain_score)
+            if addend.free.isdisjoint(query.free - key.free):
+                visible.append(op("ne", wide, const(-math.inf, "float32")))
+            nothing = {running.dot: running.dot, addend: const(0, addend.dtype)}
+            plain_score = Rewriter(nothing)(plain_score)
         return cls(all_of(visible), score, all_of(strong), all_of(plain), plain_score)
 
     @property
@@ -65,72 +71,48 @@ class Masks:
 
 
 def _conditions(running: Running) -> list[Value]:
-    selects = _selects(running.score)
-    return list(dict.fromkeys(c for x in selects if running.dot not in postorder([c := x.args[0]])))
+    conditions = dict.fromkeys(node.args[0] for node in _choices(running.score))
+    return [x for x in conditions if running.dot not in postorder([x])]
 
 
-def _selects(score: Value) -> list[Op]:
-    ops = postorder([score], lambda node: not isinstance(node, Op))
-    return [node for node in ops if isinstance(node, Op) and node.name == "select"]
+def _choices(score: Value) -> list[Op]:
+    """The selects of `score`, and its conditions that are taken as numbers."""
+    ops = (x for x in postorder([score], lambda x: not isinstance(x, Op)) if isinstance(x, Op))
+    return [x for x in ops if x.name in ("select", "cast") and x.args[0].dtype == "bool"]
 
 
-def _taking(score: Value, condition: Value, holds: bool) -> Value:
+def _taking(score: Value, condition: Value, holds: bool, running: Running) -> Value:
     """Loads keep their masks, since a tile may compute a score that it then selects away."""
-    sides = {x: x.args[1 if holds else 2] for x in _selects(score) if x.args[0] is condition}
-    return Rewriter(definitions=sides)(score)  # type: ignore[no-any-return]
+    answer = TRUE if holds else FALSE
+    sides = {
+        x: cast(answer, x.dtype) if x.name == "cast" else x.args[1 if holds else 2]
+        for x in _choices(score)
+        if x.args[0] is condition
+    }
+    return folded(Rewriter({running.dot: running.dot}, definitions=sides)(score), running.dot)
 
 
-def _outcome(score: Value) -> float | None:
-    """What `score` comes to if a constant in it outweighs the rest."""
-    known: dict[Node, float | None] = {}
-    for node in postorder([score], lambda n: not isinstance(n, Op | Const)):
-        if isinstance(node, Const):
-            known[node] = node.number if node.dtype in dtypes.FLOATS else None
-        elif isinstance(node, Op):
-            number = _settled(node.name, [known.get(arg) for arg in node.args])
-            is_float = number is not None and node.dtype in dtypes.FLOATS
-            known[node] = dtypes.rounded(number or 0.0, node.dtype) if is_float else None
-    return known.get(score)
+def _tensors(*values: Value) -> set[Tensor]:
+    return {load.tensor for load in find(Load, values)}
 
 
-def _settled(name: str, args: list[float | None]) -> float | None:
-    first, last = args[0], args[-1]
-    if name == "cast":
-        return first
-    if name == "add":
-        faint = [x for x in args if x is not None and x <= FAINT]
-        return min(faint, default=None)
-    if name == "sub":
-        return first if first is not None and first <= FAINT else None
-    if name == "select":
-        return None if args[1] is None or last is None else max(args[1], last)
-    if name == "mul" and 0 in args:
-        return 0.0
-    if first is None or last is None:
-        return None
-    if name.removesuffix("_approx") in ("exp", "sigmoid"):
-        return 0.0 if first == -math.inf else None
-    if name.removesuffix("_approx") == "div":
-        return first / last if last else None
-    return {"mul": first * last, "max": max(first, last)}.get(name)
-
-
-def _loaded_masks(score: Value, running: Running) -> list[Value]:
-    """Terms of the score that come from data and may well be masks of zeros and huge negatives."""
-    masks, rest = [], [score]
+def _loaded_masks(score: Value, running: Running) -> list[tuple[Value, int]]:
+    """Terms of the score, with their signs, that come from data and may well be masks."""
+    masks, rest = [], [(score, 1)]
     while rest:
-        term = rest.pop()
+        term, sign = rest.pop()
         if running.dot not in postorder([term]):
             if running.key in term.free and _may_be_mask(before_widening(term), running.key):
-                masks.append(before_widening(term))
-        elif isinstance(term, Op) and term.name in ("add", "cast"):
-            rest += term.args
+                masks.append((before_widening(term), sign))
+        elif isinstance(term, Op) and term.name in ("add", "sub", "cast"):
+            signs = (sign, -sign if term.name == "sub" else sign)
+            rest += zip(term.args, signs, strict=False)
     return masks
 
 
 def _may_be_mask(term: Value, key: Var) -> bool:
     constants = (x for x in find(Const, [term]) if x.dtype in dtypes.FLOATS)
-    if any(x.number <= FAINT for x in constants):
+    if any(abs(x.number) >= -FAINT for x in constants):
         return bool(find(Load, [term]))
     while isinstance(term, Op) and term.name == "cast":
         term = term.args[0]

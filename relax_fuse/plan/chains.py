@@ -11,12 +11,13 @@ import heapq
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 
+from relax_fuse.ir import dtypes
 from relax_fuse.ir.axes import estimate, size
 from relax_fuse.ir.index import ONE, ZERO, Axis, Role
 from relax_fuse.ir.node import Rewriter, find, substitute
 from relax_fuse.ir.positions import with_positions
 from relax_fuse.ir.stage import Scatter, SourceOp, Stage, inline
-from relax_fuse.ir.value import Load, Op, Reduce, Tensor, Value, const, less, op
+from relax_fuse.ir.value import Load, Op, Reduce, Tensor, Value, before_widening, const, less, op
 from relax_fuse.kinds.attention import AttentionKernel
 from relax_fuse.kinds.row import is_short
 
@@ -243,7 +244,10 @@ class _Finder:
         if (depth := running.dot.axis.extent.constant) is None:
             raise Unfactorable("its keys do not have a fixed width")
         is_thin = estimate(running.key.extent) > _LONG_AND_THIN * max(depth, width.constant)
-        if not (has_statistics or roles[Role.BATCH] or is_thin):
+        is_half = all(before_widening(x).dtype in dtypes.HALVES for x in running.operands)
+        # With no softmax this may be a perceptron, and float32 is quicker in a GEMM.
+        is_layers = not roles[Role.BATCH] and (has_statistics or not (is_half and is_thin))
+        if not running.peak and (is_layers or not (is_half or is_thin)):
             raise Unfactorable("two GEMMs serve as well")
 
     def _move_ahead(self, chain: _Chain) -> None:

@@ -29,7 +29,7 @@ def with_summaries(kernels: Sequence[Kernel]) -> list[Kernel]:
     made: dict[tuple[Axis, Value], tuple[Tensor, Tensor]] = {}
     result: list[Kernel] = []
     for kernel in kernels:
-        if isinstance(kernel, AttentionKernel) and kernel.running.key.extent.hi > _FEW_KEYS:
+        if isinstance(kernel, AttentionKernel):
             summaries = []
             stores: dict[Axis, list[Store]] = {}
             for value in dict.fromkeys(_worth_summarising(kernel)):
@@ -51,13 +51,18 @@ def with_summaries(kernels: Sequence[Kernel]) -> list[Kernel]:
 def _worth_summarising(kernel: AttentionKernel) -> Iterator[Value]:
     masks, tiled = kernel.masks, (kernel.axes[2], kernel.running.key)
     tile = {axis: (Var("first", axis.extent), Var("last", axis.extent)) for axis in tiled}
-    for part in (*undecided(masks.live, tile), *undecided(masks.plain, tile)):
+    parts = [*undecided(masks.live, tile), *undecided(masks.plain, tile)]
+    if is_short := tiled[1].extent.hi <= _FEW_KEYS:
+        # The queries' positions in a cache still tell which slots are unused, and may be NaN.
+        hiding = undecided(masks.visible, tile)
+        parts = [x for x in hiding if all(tiled[1] not in use.free for use in find(Load, [x]))]
+    for part in parts:
         is_square = part.free.issuperset(tiled)
         sides = part.args if isinstance(part, Op) and part.name in COMPARISONS else ()
         are_ids = all(x.dtype in dtypes.INTEGERS and not x.free.issuperset(tiled) for x in sides)
         if is_square and sides and are_ids:
             yield from (x for x in sides if find(Load, [x]) and not x.free.isdisjoint(tiled))
-        elif find(Load, [part]):
+        elif find(Load, [part]) and not is_short:
             is_fine = is_square and not any(_is_coarse(part, axis) for axis in tiled)
             if not is_fine or _is_reused(part, kernel):
                 yield part

@@ -12,8 +12,8 @@ from relax_fuse.emit.launch import TensorMap
 from relax_fuse.emit.spelling import c_type, literal
 from relax_fuse.emit.tiling import position
 from relax_fuse.ir.index import ONE, ZERO, Index, Var, as_index, clamped
-from relax_fuse.ir.masks import FAINT
 from relax_fuse.ir.node import Rewriter, find, postorder
+from relax_fuse.ir.outcomes import FAINT
 from relax_fuse.ir.value import Load, Op, Value, branch, const, op
 
 from ..gemm.epilogue import emit_epilogue, staged_dtype

@@ -18,6 +18,7 @@ template <class Reach> struct Walk {
   const Reach& reach;
   const Item item;
   const bool skips;
+  // Lane i judges the step top - i. Before the first look, `top` is a whole window too high.
   int first, top;
   u32 live = 0, partial = 0;
 

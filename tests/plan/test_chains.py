@@ -50,9 +50,31 @@ def test_a_summary_that_skips_nothing_is_not_credited():
     def biased(scores, bias):
         return causal(bind(scores + bias))
 
-    specs = [((1, 2, length, 64), "float16") for length in (1, 2000, 2000)]
-    mod = module(attention(biased), *specs, ((1, 2000), "float32"))
+    specs = [((1, 2, length, 64), "float16") for length in (2, 2000, 2000)]
+    mod = module(attention(biased), *specs, ((2, 2000), "float32"))
     assert "skipped by positions" in str(relax_fuse.explain(mod, H100))
+
+
+ONE, HUGE = relax.const(1.0), relax.const(1e9)
+
+
+@pytest.mark.parametrize(
+    "masked",
+    [
+        lambda s, seen, _: s + (ONE - seen) * op.negative(HUGE),
+        lambda s, seen, _: s * seen - HUGE * (ONE - seen),
+        lambda s, *_: s - op.astype(op.less(*places(s)), "float32") * HUGE,
+        lambda s, seen, _: s + op.log(seen),
+        lambda s, _, is_kept: s - (ONE - is_kept) * HUGE,
+    ],
+    ids=["added", "blended", "a cast", "a logarithm", "padding"],
+)
+def test_a_mask_in_arithmetic_skips_tiles(masked):
+    def change(scores, is_kept):
+        return masked(scores, bind(op.tril(op.ones([1024, 1024], "float32"))), is_kept)
+
+    mod = module(attention(change), *[((8, 16, 1024, 64), "float16")] * 3, ((1024,), "float32"))
+    assert "skipped" in str(relax_fuse.explain(mod, H100))
 
 
 def test_layers_share_the_summary_of_their_mask():
@@ -132,6 +154,8 @@ def test_a_small_perceptron_stays_two_gemms():
         return op.matmul(op.nn.relu(op.matmul(x, up)), down)
 
     assert kinds(perceptron, normal(500, 64), normal(64, 256), normal(256, 64)) == ["gemm"] * 2
+    wide = [(shape, "float32") for shape in ((8192, 256), (256, 2048), (2048, 256))]
+    assert kinds(perceptron, *wide) == ["gemm"] * 2
 
 
 def test_a_gpu_with_no_tensor_cores_stores_its_scores():

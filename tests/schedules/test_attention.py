@@ -143,6 +143,43 @@ def test_unused_slots_may_hold_nan(device, arch, is_paged):
     assert_close(compiled(build, inputs, device, arch)(*inputs), expected)
 
 
+@pytest.mark.parametrize(
+    ("change", "mask"),
+    [
+        (op.add, np.where(np.arange(200) < 54, 0, -np.inf).astype("float32")),
+        (lambda s, at: hidden(s, places(s)[1] <= at), np.full((4, 1), 53)),
+    ],
+    ids=["added padding", "the queries' positions"],
+)
+def test_other_masks_hide_nan_too(device, change, mask):
+    q, k, v = qkv(4, 200, 32, heads=2, kv_heads=1)
+    expected = exactly(q, k[:, :, :54], v[:, :, :54])
+    k[:, :, 54:] = v[:, :, 54:] = np.nan
+    assert_close(compiled(grouped(change), (q, k, v, mask), device)(q, k, v, mask), expected)
+
+
+def test_a_score_may_outweigh_a_small_mask(device):
+    def change(scores, bias):
+        is_seen = places(scores)[1] < relax.const(100, "int64")
+        return scores + bias + hidden(number(0, scores), is_seen, -1e5)
+
+    inputs = *qkv(70, 300, 32, heads=1), np.where(np.arange(300) == 280, 2e5, 0).astype("float32")
+    result = compiled(attention(change), inputs, device)(*inputs)
+    np.testing.assert_array_equal(result[0, 0], np.tile(inputs[2][0, 0, 280], (70, 1)))
+
+
+def test_a_select_is_a_mask_only_if_its_side_is_zero_throughout(device):
+    def change(scores, fill):
+        zero, is_early = number(0, scores), places(scores)[1] < relax.const(30, "int64")
+        signs = op.where(is_early, scores, hidden(zero, scores > zero, -1))
+        is_seen = bind(op.less(*places(scores)))
+        return hidden(op.where(is_seen, signs, fill), is_seen, 0)
+
+    inputs = *qkv(20, 70, 32), np.array(5, "float32")
+    mod = module(attention(change, lambda weights: weights), *inputs)
+    assert_fused(mod, inputs, kernels=["attention"], device=device)
+
+
 @pytest.mark.parametrize("name", ["window", "documents"])
 def test_skipped_tiles_are_never_read(device, name):
     """A NaN in a value spreads to every row of a tile that multiplies it, and to no other."""
