@@ -231,7 +231,9 @@ class _Follower:
 
         def replay(source: Source) -> Replay:
             known = {**settled, fault.value: source}
-            known.pop(reader.value, None)
+            # A reader that seems only to copy the tensor stands for the same value.
+            if reader.value is not fault.value:
+                known.pop(reader.value, None)
             return Replay(steps, known)
 
         as_is, as_meant = replay(stored(array)), replay(repaired)

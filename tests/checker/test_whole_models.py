@@ -3,11 +3,13 @@
 import sys
 
 import pytest
+import tvm
 from support.faults import FAULTS, planted, scaled, transformer
 from support.graphs import bind, module
 from support.llm import paged_llama
 from tvm import relax
 
+from relax_fuse import get_pipeline
 from relax_fuse.checker import check, driver, matching
 from relax_fuse.checker.reference import trace
 from relax_fuse.checker.rows import some_rows
@@ -44,6 +46,14 @@ def test_a_fault_in_a_middle_layer_is_found_there(layers, dtype, fault, device):
     start = [at for at, each in enumerate(ops) if each == changed][layer] - (name == "biased")
     end = ops.index("relax.matmul", start) + (2 if name == "tril" else -1)
     assert finding.culprit.variable in [binding.var.name for binding in bindings[start : end + 1]]
+
+
+def test_a_wrong_tensor_is_not_made_right_by_a_kernel_that_leaves_it_as_it_is(device):
+    mod = module(lambda x: op.tanh(op.square(op.sin(x))) + x, ((8, 32), "float32"))
+    zeroed = planted("sin", lambda y: y.args[0] - y.args[0])
+    unfused = get_pipeline(resolve_target(None), fuse=False)
+    pipeline = tvm.transform.Sequential([zeroed, unfused])
+    assert checked(mod, device, pipeline=pipeline, aim=0).verdict == "FAIL"
 
 
 @pytest.fixture
