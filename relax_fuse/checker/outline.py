@@ -18,7 +18,7 @@ from .reference.trees import leaves
 _WINDOWED = ("nn.conv", "nn.max_pool", "nn.avg_pool")
 # A term of a product costs this much less than an element does.
 _TERMS_PER_ELEMENT = 16
-_TILE, _THREADS_PER_ROW = 64, 256
+_TILE, _FEW_TILES, _THREADS_PER_ROW = 64, 512, 256
 
 
 @dataclass(frozen=True)
@@ -46,9 +46,11 @@ def _padding(step: Step) -> int:
     if step.op.endswith("matmul") or step.op.startswith("nn.attention"):
         *batch, rows, columns = (1, 1, *shapes[0])
         return math.prod(batch) * _in_whole_tiles(rows, columns, operands[0].shape[-1])
-    if step.op.startswith("nn.conv") and (size := math.prod(shapes[0])):
-        channels = _channels(step)
-        return _in_whole_tiles(size // channels, channels, operands[1].value.size // channels)
+    if step.op.startswith("nn.conv"):
+        # Only where an operand is long. An image of a few tiles is always worth its padding.
+        channels, longest = _channels(step), max(n for x in operands[:2] for n in x.shape)
+        extents = math.prod(shapes[0]) // channels, channels, operands[1].value.size // channels
+        return _in_whole_tiles(*extents) if longest > _FEW_TILES else 0
     if step.op.startswith(_WINDOWED):
         return 0
     if step.kind is Kind.NORMALISE:

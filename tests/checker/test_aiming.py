@@ -171,6 +171,11 @@ def test_a_symbolic_convolution_passes_over_sizes_below_its_kernel(stride):
     assert max(trial.sizes["w"] for trial in aimed) > 256 and len(trial_sizes(mod)) > 1
 
 
+def test_a_thin_convolution_is_charged_for_its_whole_tiles():
+    mod = module(nn.conv1d, ((1, "c", 3), "float32"), ((2, "c", 3), "float32"))
+    assert max(trial.sizes["c"] for trial in trials_of(mod, aim=1)[1]) == 1031
+
+
 @pytest.mark.parametrize(
     "mod",
     [
