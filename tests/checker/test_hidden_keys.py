@@ -28,6 +28,13 @@ def by_einsum(q, k, v, is_used):
     return op.einsum([weights, v], "bhqk,bhkd->bhqd")
 
 
+def by_a_sum(q, k, v, is_used):
+    scores = op.matmul(q, op.permute_dims(k, [0, 1, 3, 2]), out_dtype="float32")
+    weights = op.expand_dims(op.nn.softmax(hidden(scores, is_used)), -1)
+    terms = op.astype(op.expand_dims(v, 2), "float32") * weights
+    return op.astype(op.sum(terms, 3), "float16")
+
+
 def as_one_op(q, k, v, bias):
     by_tokens = (op.permute_dims(x, [0, 2, 1, 3]) for x in (q, k, v))
     return op.permute_dims(op.nn.attention_bias(*by_tokens, bias), [0, 2, 1, 3])
@@ -51,6 +58,7 @@ MASKS = {
     "sigmoid": (attention(hidden, op.sigmoid), IS_USED),
     "multiplied": (masked_after, IS_USED),
     "einsum": (by_einsum, IS_USED),
+    "sum": (by_a_sum, IS_USED),
     "packed": (in_sequences, np.int32([0, USED, KEYS])),
     "op": (as_one_op, additive(-np.inf, "float16").reshape(1, 1, 1, -1)),
 }

@@ -50,9 +50,28 @@ def hiding_rules(
     known: Container[Bounded],
 ) -> dict[Step, Callable[[Compute], Compute]]:
     """How to change steps, if `product` weighs values by masked scores that were never stored."""
-    if not _is_product(product):
-        return {}
-    between, scores = _since_scores(product.operands[0], producers, known)
+    weighings: list[tuple[Step, int, Callable[[Compute], Compute]]] = []
+    if _is_product(product):
+        weighings = [(product, 0, _over_visible_keys)]
+    elif product.op == "sum" and product.prim_func is None and product.operands[0] not in known:
+        # The same product, spelt out.
+        terms = producers.get(product.operands[0])
+        if terms and terms.op == "multiply" and len(leaves(terms.operands)) == 2:
+            weighings = [(terms, at, _as_gate(at)) for at in range(2)]
+    for step, at, rule in weighings:
+        if (rules := _masking_rules(step.operands[at], producers, order, known)) is not None:
+            return {**rules, step: rule}
+    return {}
+
+
+def _masking_rules(
+    weights: Bounded,
+    producers: Mapping[Bounded, Step],
+    order: Mapping[Step, int],
+    known: Container[Bounded],
+) -> dict[Step, Callable[[Compute], Compute]] | None:
+    """For the steps from scores to `weights`, or None if there is no mask among them."""
+    between, scores = _since_scores(weights, producers, known)
     scored = {step.result for step in scores}
     rules: dict[Step, Callable[[Compute], Compute]] = {}
     has_mask = False
@@ -67,7 +86,7 @@ def hiding_rules(
         if step.op == "multiply" and masks:
             rules[step] = _as_gate(masks[0])
         has_mask |= step.op in _MASKINGS and bool(masks)
-    return {**rules, product: _over_visible_keys} if has_mask else {}
+    return rules if has_mask else None
 
 
 def _cleared(x: Bounded, where: Array) -> Bounded:
