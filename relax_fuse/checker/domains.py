@@ -84,6 +84,7 @@ class _Analysis:
 
 
 _FAR = 2**40
+_QUANTISED_SIZE = 8
 _KEEPS_SIGN = (
     *("add", "multiply", "divide", "maximum", "minimum", "sum", "mean", "max", "min"),
     *("matmul", "cumsum", "nn.relu", "tanh", "floor_divide"),
@@ -221,6 +222,8 @@ def _pass_spans(analysis: _Analysis, step: Step, carried: list[Bounded]) -> None
 
 def _pass_needs(analysis: _Analysis, step: Step, carried: list[Bounded]) -> None:
     copies = step.kind is Kind.MOVE or step.op == "astype"
+    # A weight that TIR makes from integers is kept small through its scales.
+    unpacks = any("int" in x.dtype for x in carried)
     for result in map(analysis.of, leaves(step.result)):
         for x in carried:
             domain = analysis.of(x)
@@ -228,6 +231,8 @@ def _pass_needs(analysis: _Analysis, step: Step, carried: list[Bounded]) -> None
             if copies:
                 domain.fan_in = max(domain.fan_in, result.fan_in)
                 domain.factors = max(domain.factors, result.factors)
+            elif step.prim_func is not None and result.fan_in > 1 and unpacks:
+                domain.fan_in = max(domain.fan_in, result.fan_in * _QUANTISED_SIZE**2)
             elif step.op in _KEEPS_SIGN and result.needs & (Need.POSITIVE | Need.NOT_ZERO):
                 is_square = step.op == "multiply" and step.operands[0] is step.operands[1]
                 domain.needs |= Need.NOTHING if is_square else Need.POSITIVE

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tvm
 from support.graphs import bind, module, uniform
-from tvm import relax
+from tvm import relax, te
 
 from relax_fuse.checker.inputs import load_inputs, make_inputs
 from relax_fuse.checker.reference import evaluate
@@ -94,6 +94,17 @@ def test_deep_products_keep_their_size():
 
     mod = module(build, ((4, 256), "float16"), ((256, 256), "float16"))
     assert 0.3 < evaluate(mod, make_inputs(mod)).astype("f4").std() < 3
+
+
+def test_a_weight_that_tir_dequantises_is_scaled_too():
+    def dequantised(q, scale):
+        return te.compute(q.shape, lambda k, n: (q[k, n] % 8).astype("float32") * scale[k, n])
+
+    def layer(x, q, scale):
+        return op.matmul(x, relax.BlockBuilder.current().emit_te(dequantised, q, scale))
+
+    mod = module(layer, ((8, 256), "float32"), ((256, 8), "uint8"), ((256, 8), "float32"))
+    assert 0.1 < evaluate(mod, make_inputs(mod)).std() < 2
 
 
 def test_symbols_take_ragged_unit_and_unequal_sizes():
