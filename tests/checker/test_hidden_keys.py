@@ -8,11 +8,12 @@ from support.graphs import module
 from tvm import relax
 
 from relax_fuse.checker import check
+from relax_fuse.checker.compare import compare
 from relax_fuse.checker.evidence import judge
 from relax_fuse.checker.execution import Run
 from relax_fuse.checker.inputs import make_inputs
 from relax_fuse.checker.observation import Invocation, Observation
-from relax_fuse.checker.reference import Trace, evaluate
+from relax_fuse.checker.reference import Trace, enclose, evaluate
 
 KEYS, USED = 12, 7
 IS_USED = np.arange(KEYS) < USED
@@ -98,6 +99,13 @@ def test_a_visible_nan_must_show(name, operand):
     swallowed = evaluate(mod, [*inputs, mask])
     inputs[operand][0, 0, USED - 1 :] = np.nan
     assert not is_accepted(mod, [*inputs, mask], swallowed)
+
+
+@pytest.mark.parametrize("mix", [op.matmul, lambda w, v: op.einsum([w, v], "qk,kd->qd")])
+def test_an_infinity_may_survive_a_weight_that_rounds_to_zero(mix):
+    inputs = [np.float16([[0, -18]]), np.float16([[1], [np.inf]])]
+    mod = module(lambda scores, v: mix(op.nn.softmax(scores), v), *inputs)
+    assert all(x.ok for x in compare(np.float16([[np.inf]]), enclose(mod, inputs)))
 
 
 def test_a_product_without_a_mask_leaves_nothing_out():

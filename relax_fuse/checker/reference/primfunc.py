@@ -194,4 +194,6 @@ def _estimate(
     excess = _distance(written, center) / unit
     error = 2 * inherited + unit * (2 + 2 * excess[np.isfinite(excess)].max(initial=0))
     result = between(center, center, center, dtype).widened(error, function_error(dtype))
-    return result.including(written).anything_where(np.isinf(error) & np.isfinite(center))
+    # A NaN that a nudge takes away, as from 0 * inf, is in doubt too.
+    is_open = np.where(np.isnan(center), np.isinf(inherited), np.isinf(error) & np.isfinite(center))
+    return result.including(written).anything_where(is_open)
