@@ -91,7 +91,8 @@ def _through(name: str, args: list[_Bounds]) -> _Bounds:
 
 def _sum(a: _Bounds, b: _Bounds) -> _Bounds:
     for mask, rest in ((a, b), (b, a)):
-        is_least_half = dtypes.finite_range("float16")[0] <= mask[1] <= FAINT
+        # PyTorch masks for cuDNN with the least float16, which is -65,536 in bfloat16.
+        is_least_half = -(2**16) <= mask[1] <= FAINT
         if rest == _ANY and (mask[1] <= OUTWEIGHING or is_least_half):
             return -math.inf, mask[1]
     low, high = a[0] + b[0], a[1] + b[1]

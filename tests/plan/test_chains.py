@@ -66,8 +66,9 @@ ONE, HUGE = relax.const(1.0), relax.const(1e9)
         lambda s, *_: s - op.astype(op.less(*places(s)), "float32") * HUGE,
         lambda s, seen, _: s + op.log(seen),
         lambda s, _, is_kept: s - (ONE - is_kept) * HUGE,
+        lambda s, seen, _: s + hidden(relax.const(0.0), op.astype(seen, "bool"), -65536),
     ],
-    ids=["added", "blended", "a cast", "a logarithm", "padding"],
+    ids=["added", "blended", "a cast", "a logarithm", "padding", "as for cuDNN"],
 )
 def test_a_mask_in_arithmetic_skips_tiles(masked):
     def change(scores, is_kept):
