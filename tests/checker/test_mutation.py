@@ -16,7 +16,7 @@ from relax_fuse.checker.inputs import make_inputs
 from relax_fuse.checker.mutation import Score, graph_faults, kernel_faults, mutate
 from relax_fuse.checker.mutation.models import MODELS, model
 from relax_fuse.checker.mutation.score import Mutant
-from relax_fuse.checker.mutation.subject import allclose_distance
+from relax_fuse.checker.mutation.subject import Subject, allclose_distance
 from relax_fuse.checker.mutation.witnesses import Witnesses
 from relax_fuse.checker.reference import evaluate
 from relax_fuse.errors import UsageError
@@ -114,10 +114,11 @@ def test_a_slice_of_the_suite_all_fails(capsys):
 
 
 @pytest.mark.slow
-def test_a_slice_with_each_model():
-    score = mutate(150)
-    assert score.share >= 0.98 and not score.false_alarms and not score.lost, str(score)
-    assert set(MODELS) < {mutant.subject for mutant in score.mutants}
+@pytest.mark.parametrize(("seed", "name"), list(zip((9, 4, 19, 39), MODELS, strict=True)))
+def test_the_mutants_of_a_model_all_fail(seed, name):
+    score = Subject(seed).score()
+    assert {mutant.subject for mutant in score.mutants} == {name}
+    assert not (score.survivors or score.false_alarms or score.undecided or score.lost), str(score)
 
 
 def test_a_count_of_zero_is_refused():
