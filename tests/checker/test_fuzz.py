@@ -27,7 +27,6 @@ def test_our_pipeline_survives_a_quick_run(device, tmp_path, capsys):
     status = main(["fuzz", "--count", "25", "--device", device, "-o", str(output), "--json"])
     summary = json.loads(capsys.readouterr().out)
     assert summary["groups"] == [] and status == 0
-    # Seed 12 gathers by the argmin of half-precision numbers that nearly tie.
     assert summary["checked"] == 25 and summary["undecided"] == 0
     assert {"pointwise", "row", "scatter"} <= set(summary["kernels"])
     assert not output.exists()

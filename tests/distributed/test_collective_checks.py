@@ -67,7 +67,9 @@ def check(world, make, sabotage=False):
     return relax_fuse.check(make(), device=world.device, quiet=True)
 
 
-@pytest.mark.parametrize("make", [chained, siblings, branching, experts])
+@pytest.mark.parametrize(
+    "make", [pytest.param(chained, marks=pytest.mark.slow), siblings, branching, experts]
+)
 def test_fused_and_unfused_match_the_reference(device, make):
     for result in on_ranks(2, device, check, make):
         assert result.verdict == "PASS" and result.identical, result
