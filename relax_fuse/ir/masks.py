@@ -13,7 +13,7 @@ from .axes import stride
 from .conditions import all_of
 from .index import ONE, Var
 from .node import Rewriter, find, postorder
-from .outcomes import FAINT, OUTWEIGHING, ceiling, folded, is_zero
+from .outcomes import FAINT, OUTWEIGHING, ceiling, folded, is_zero, ops_of
 from .running import Running
 from .value import FALSE, TRUE, Const, Load, Op, Tensor, Value, before_widening, cast, const, op
 
@@ -77,8 +77,7 @@ def _conditions(running: Running) -> list[Value]:
 
 def _choices(score: Value) -> list[Op]:
     """The selects of `score`, and its conditions that are taken as numbers."""
-    ops = (x for x in postorder([score], lambda x: not isinstance(x, Op)) if isinstance(x, Op))
-    return [x for x in ops if x.name in ("select", "cast") and x.args[0].dtype == "bool"]
+    return [x for x in ops_of(score) if x.name in ("select", "cast") and x.args[0].dtype == "bool"]
 
 
 def _taking(score: Value, condition: Value, holds: bool, running: Running) -> Value:

@@ -30,7 +30,7 @@ _EXACT: dict[str, Callable[..., float | None]] = {
 def folded(score: Value, kept: Value) -> Value:
     """`score` with its arithmetic on constants done, but for that in `kept`. No bit changes."""
     known: dict[Node, Node] = {kept: kept}
-    for node in _ops(score):
+    for node in ops_of(score):
         args = [known.get(arg, arg) for arg in node.args]
         numbers = [arg.number for arg in args if isinstance(arg, Const)]
         is_known = node.name in _EXACT and len(numbers) == len(args)
@@ -48,7 +48,8 @@ def ceiling(score: Value) -> float:
     return _bounds(score)[1]
 
 
-def _ops(score: Value) -> list[Op]:
+def ops_of(score: Value) -> list[Op]:
+    """Its own arithmetic, operands first: none from within a load or a product."""
     return [x for x in postorder([score], lambda x: not isinstance(x, Op)) if isinstance(x, Op)]
 
 
@@ -65,7 +66,7 @@ def _bounds(score: Value) -> _Bounds:
             return node.number, node.number
         return known.get(node, _ANY)
 
-    for node in _ops(score):
+    for node in ops_of(score):
         if node.dtype in (*dtypes.HALVES, "float32"):
             low, high = _through(node.name.removesuffix("_approx"), list(map(of, node.args)))
             known[node] = dtypes.rounded(low, node.dtype), dtypes.rounded(high, node.dtype)

@@ -24,7 +24,7 @@ _WARPGROUP, _GROUP_ROWS = 128, 64
 _MOST_STAGES = 4
 # hopper.cuh lays this out, and asserts the total.
 _BOARD_BYTES = 512
-#: How long a step takes, by the rows of its tile. Measured on an H200.
+#: About how long a step takes on an H200, by the rows of its tile.
 _STEP_TIMES = {64: 0.7, 128: 1.0, 192: 1.3}
 #: A loader's registers: to issue TMA, to read masks or pages too, and to copy or compute operands.
 _FEW, _SOME, _MANY = 40, 56, 72
