@@ -8,7 +8,7 @@ import tvm
 import tvm_ffi
 from support.graphs import bind, module, uniform
 from support.layers import op
-from tvm import relax
+from tvm import relax, tirx
 from tvm.script import ir as I
 from tvm.script import relax as R
 from tvm.script import tirx as T
@@ -209,3 +209,24 @@ def test_gathered_weights_are_read_before_they_are_written(device):
 def test_views_of_what_is_not_written_stay_free():
     mod = module(lambda x, y: (incremented(op.abs(x)), op.reshape(y, (2, 4))), *[uniform(8)] * 2)
     assert [kernel.ops for kernel in relax_fuse.explain(mod).kernels] == [("abs",), ("increment",)]
+
+
+@pytest.mark.parametrize("bounds", [(0, -1, 2), (-1, -1000, -1)])
+def test_a_slice_of_symbolic_length_is_written(device, bounds):
+    n = tirx.Var("n", "int64")
+
+    @T.prim_func(private=True, s_tir=True)
+    def double(x: T.Buffer((n,), "float32")):
+        for i in range(n):
+            x[i] = x[i] * T.float32(2)
+
+    def graph(x):
+        kept = bind(op.strided_slice(op.negative(x), [-1], *([at] for at in bounds)))
+        twin = bind(op.concat([kept]))
+        return kept - op.call_tir_inplace(
+            added(double, "double"), relax.Tuple([twin]), [0], twin.ty
+        )
+
+    x = uniform(9)
+    result = relax_fuse.run(module(graph, (("n",), "float32")), [x], device=device)
+    np.testing.assert_array_equal(result, x[slice(*bounds)])

@@ -15,6 +15,8 @@ from tvm.relax.expr_functor import PyExprMutator, mutator
 from relax_fuse.bridge.entry import stated_bounds
 from relax_fuse.bridge.walks import calls_in, collect
 
+from .retyping import typed_as_operands
+
 _ALLOCATING = ("relax.call_tir", "relax.call_tir_inplace", "relax.call_dps_packed")
 _UNBOUNDED = 2**63 - 1
 
@@ -44,7 +46,7 @@ class _Hider(PyExprMutator):
             self._planner.bind(symbol, tvm.ir.Range(tirx.const(0, str(symbol.ty)), bound + 1))
 
     def visit_call_(self, call: relax.Call) -> relax.Expr:
-        return self.hidden(self.visit_expr_post_order(call))
+        return typed_as_operands(self.hidden(self.visit_expr_post_order(call)))
 
     def hidden(self, call: relax.Call) -> relax.Call:
         if not isinstance(call.op, tvm.ir.Op) or call.op.name not in _ALLOCATING:
