@@ -60,6 +60,12 @@ def scalar(value: Any, dtype: str) -> Bounded:
     return cast(Bounded.exactly(value, source), dtype).rounded()
 
 
+def as_tensors(*operands: Any) -> list[Bounded]:
+    """Scalars take the dtype of the tensor beside them."""
+    dtype = next(x.dtype for x in operands if isinstance(x, Bounded))
+    return [x if isinstance(x, Bounded) else scalar(x, dtype) for x in operands]
+
+
 def _integer(function: Callable[..., Any], *operands: Bounded, dtype: str = "") -> Bounded:
     """`at_corners` for integers, which wrap."""
     result = at_corners(function, *operands, dtype=dtype)
@@ -142,6 +148,7 @@ def _remainder(whole: Callable[[Array], Array], exact: Any, a: Bounded, b: Bound
 
 @pointwise("floor_divide")
 def _floor_divide(site: Site, a: Bounded, b: Bounded) -> Bounded:
+    a, b = as_tensors(a, b)
     if a is b and not a.is_exact:
         return _with_itself(partial(_floor_divide, site), a)
     if not is_float(a.dtype):
@@ -245,9 +252,7 @@ OPERATORS: dict[str, Callable[..., Bounded]] = {
 def _register(name: str, operator: Callable[..., Bounded]) -> None:
     @pointwise(name)
     def compute(site: Site, *operands: Any) -> Bounded:
-        dtype = next(x.dtype for x in operands if isinstance(x, Bounded))
-        tensors = [x if isinstance(x, Bounded) else scalar(x, dtype) for x in operands]
-        return cast(operator(*tensors), site.dtype)
+        return cast(operator(*as_tensors(*operands)), site.dtype)
 
 
 for _name, _operator in OPERATORS.items():

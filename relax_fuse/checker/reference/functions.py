@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from . import arithmetic
-from .arithmetic import pointwise, spans_zero
+from .arithmetic import as_tensors, pointwise, spans_zero
 from .bounds import (
     Array,
     Bounded,
@@ -160,6 +160,7 @@ for _name, _function in FUNCTIONS.items():
 
 @pointwise("power")
 def _power(site: Site, base: Bounded, exponent: Bounded) -> Bounded:
+    base, exponent = as_tensors(base, exponent)
     if not is_float(base.dtype):
         # Wrapping products; a negative exponent has no integer result.
         result = Bounded.exactly(base.value ** np.maximum(exponent.value, 0), base.dtype)
@@ -172,12 +173,14 @@ def _power(site: Site, base: Bounded, exponent: Bounded) -> Bounded:
 
 @pointwise("atan2")
 def _atan2(site: Site, y: Bounded, x: Bounded) -> Bounded:
+    y, x = as_tensors(y, x)
     branch_cut = (y.lo <= 0) & (y.hi >= 0) & (x.lo <= 0) & (y.uncertain | spans_zero(x))
     return approximately(at_corners(np.arctan2, y, x)).anything_where(branch_cut)
 
 
 @pointwise("log_add_exp")
 def _log_add_exp(site: Site, a: Bounded, b: Bounded) -> Bounded:
+    a, b = as_tensors(a, b)
     error = function_error(a.dtype) + epsilon(a.dtype)
     result = at_corners(np.logaddexp, a, b).widened(error, error)
     # TVM defines it as log(exp(a) + exp(b)), which leaves the dtype's range.
