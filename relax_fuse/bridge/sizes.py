@@ -10,6 +10,7 @@ from typing import Any
 
 from tvm import tirx
 
+from relax_fuse.ir import dtypes
 from relax_fuse.ir.index import ONE, Atom, Extremum, Index, Quotient, Remainder, Symbol
 
 #: The TIR buffer of each tensor, and the variable of each symbol that does not use its own.
@@ -30,13 +31,29 @@ def to_tir(index: Index, names: Names | None = None) -> Any:
 
 def _atom(atom: Atom, names: Names) -> Any:
     if isinstance(atom, Symbol):
-        return names.get(atom, atom.source).astype("int64")
+        return _bits(names.get(atom, atom.source)).astype("int64")
     left, right = (to_tir(side, names) for side in atom.children if isinstance(side, Index))
     if isinstance(atom, Extremum):
         return getattr(tirx, atom.kind)(left, right)
     assert isinstance(atom, Quotient | Remainder)
     divisor = right if atom.divisor.lo > 0 else tirx.max(right, to_tir(ONE))
     return left // divisor if isinstance(atom, Quotient) else left % divisor
+
+
+def passed_as(symbol: Symbol) -> Any:
+    """The argument that gives a kernel this symbol: an int64, or the float whose bits it is."""
+    dtype = str(symbol.source.ty)
+    if dtype not in dtypes.FLOATS:
+        return to_tir(symbol)
+    return symbol.source.astype(dtypes.widened(dtype))
+
+
+def _bits(number: Any) -> Any:
+    dtype = str(number.ty)
+    if dtype not in dtypes.FLOATS:
+        return number
+    wide = dtypes.widened(dtype)
+    return tirx.reinterpret(wide.replace("float", "int"), number.astype(wide))
 
 
 _UNITS = (("GB", 10**9), ("MB", 10**6), ("kB", 10**3))

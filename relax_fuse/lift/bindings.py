@@ -148,16 +148,16 @@ class BindingLifter:
         self, func: Any, call: Any, scope: Any, result: Any, source: SourceOp, approximate: bool
     ) -> None:
         arguments = [
-            self._scalars.get(arg, arg) if isinstance(arg, Tensor) else self._integer(arg)
+            self._scalars.get(arg, arg) if isinstance(arg, Tensor) else self._number(arg)
             for arg in self._argument(call.args[1], scope)
         ]
         outputs = leaves(result)
         self._stages += lift(func, [*arguments, *outputs], outputs, source, approximate=approximate)
 
-    def _integer(self, expr: Any) -> Any:
+    def _number(self, expr: Any) -> Any:
         if isinstance(expr, tuple) or not tvm.ir.is_prim_expr(expr):
-            raise NotLiftable("an argument is neither a tensor nor an integer")
-        return self._symbols.extent(expr)
+            raise NotLiftable("an argument is neither a tensor nor a number")
+        return self._symbols.scalar(expr)
 
     def _call_op(self, call: relax.Call, result: Any, source: SourceOp) -> None:
         if all(tensor.size is ZERO for tensor in leaves(result)):

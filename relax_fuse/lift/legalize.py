@@ -54,7 +54,8 @@ def _legalize(call: relax.Call, args: Sequence[Any]) -> tvm.IRModule:
         if isinstance(arg, tuple):
             return relax.Tuple([stand_in(field) for field in arg])
         if not isinstance(arg, Tensor):
-            return arg
+            is_narrow = str(arg.ty) in dtypes.NARROW_FLOATS
+            return arg.astype("float32") if is_narrow and computes_widened(call) else arg
         dtype = dtypes.widened(arg.dtype) if computes_widened(call) else arg.dtype
         if dtype == "bool" and call.op.name in ("relax.max", "relax.min"):
             dtype = "uint8"

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from tvm import relax, tirx
 
 from relax_fuse.bridge.attributes import OPS_ATTRIBUTE, SAVED_ATTRIBUTE, UNDECIDED_ATTRIBUTE
-from relax_fuse.bridge.sizes import Names, to_tir
+from relax_fuse.bridge.sizes import Names, passed_as, to_tir
 from relax_fuse.emit.launch import Launch
 from relax_fuse.ir.index import Symbol
 from relax_fuse.ir.node import Node, find
@@ -78,7 +78,7 @@ def call_kernel(
     extents = [extent for tensor in tensors for extent in tensor.shape]
     symbols = find(Symbol, [*extents, *kernel.nodes])
     # A variable belongs to one function, so the PrimFunc gets its own.
-    own = {symbol: tirx.Var(f"n{at}", "int64") for at, symbol in enumerate(symbols)}
+    own = {symbol: tirx.Var(f"n{at}", passed_as(symbol).ty) for at, symbol in enumerate(symbols)}
     scalars = [symbol for symbol in symbols if symbol not in extents]
     buffers = {
         tensor: tirx.decl_buffer(
@@ -95,5 +95,5 @@ def call_kernel(
     }
     func = prim_func(kernel, params, {**buffers, **own}).with_attrs(attrs)
     global_var = builder.add_func(func, kernel.name)
-    arguments = [*inputs.values(), *map(to_tir, scalars)]
+    arguments = [*inputs.values(), *map(passed_as, scalars)]
     return relax.call_tir(global_var, arguments, list(map(tensor_type, outputs))), outputs

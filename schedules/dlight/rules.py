@@ -120,7 +120,7 @@ def _plan(func: tirx.PrimFunc, hardware: Hardware, trap: bool) -> _Plan:
         for param in func.params
         if isinstance(param.ty, tirx.BufferType)
     }
-    arguments: list[Argument] = [tensors.get(p) or symbols.extent(p) for p in func.params]
+    arguments: list[Argument] = [tensors.get(p) or symbols.scalar(p) for p in func.params]
     written = written_buffers(func.body)
     outputs = [tensor for param, tensor in tensors.items() if param in written]
     if not outputs:

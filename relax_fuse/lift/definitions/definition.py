@@ -57,7 +57,8 @@ class Definition:
     def scalar(self, expr: Any) -> Value:
         if isinstance(expr, tirx.FloatImm):
             return const(expr.value, "float64")
-        return index_value(self.symbols.extent(expr))
+        number = self.symbols.scalar(expr)
+        return index_value(number) if isinstance(number, Index) else number
 
 
 def broadcast_load(tensor: Tensor, at: Indices) -> Value:

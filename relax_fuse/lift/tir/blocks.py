@@ -20,8 +20,8 @@ from relax_fuse.ir.value import Const, Tensor, Value, cast, const, identity, op,
 from .contract import contract
 from .expressions import Expressions, NotLiftable, dtype_of
 
-#: What a parameter is given: a tensor, a tensor that holds one known number, or an integer.
-Argument = Tensor | Const | Index
+#: What a parameter is given: a tensor, a tensor that holds one known number, or a scalar.
+Argument = Tensor | Value | Index
 
 _COMBINERS = {tirx.Add: "add", tirx.Mul: "mul", tirx.Max: "max", tirx.Min: "min"}
 

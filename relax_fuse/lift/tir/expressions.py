@@ -54,6 +54,7 @@ _COMPARISONS = {
     tirx.GT: ("lt", True),
     tirx.GE: ("le", True),
 }
+_INDEX_TYPES = ("int32", "int64")
 _ROUNDINGS = {"floor", "ceil", "trunc", "nearbyint", "round"}
 _FUNCTIONS = _ROUNDINGS | {
     *("exp", "exp2", "exp10", "log", "log2", "log10", "log1p", "pow", "sqrt", "rsqrt", "hypot"),
@@ -95,7 +96,7 @@ class Expressions:
 
     def index(self, expr: Any) -> Index | None:
         """None where `expr` needs data, or arithmetic that indices lack."""
-        if str(expr.ty) not in ("int32", "int64"):
+        if str(expr.ty) not in _INDEX_TYPES:
             return None
         if isinstance(expr, tirx.IntImm):
             return as_index(expr.value)
@@ -242,6 +243,14 @@ def _special_case(name: str, args: Sequence[Value]) -> Value | None:
     return None
 
 
+def _from_bits(symbol: Symbol, dtype: str) -> Value:
+    """A symbol is an integer. That of a float holds its bits, in the type that TVM passes it as."""
+    if dtype not in dtypes.FLOATS:
+        return cast(index_value(symbol), dtype)
+    passed, bits = ("float64", "int64") if dtype == "float64" else ("float32", "int32")
+    return cast(op("reinterpret", cast(index_value(symbol), bits), const(0, passed)), dtype)
+
+
 class Symbols(Expressions):
     """The outermost scope, in which every variable is a size or a scalar known at launch."""
 
@@ -249,10 +258,14 @@ class Symbols(Expressions):
         super().__init__({})
         self._in_shape = False
 
-    def variable(self, var: Any) -> Symbol:
+    def variable(self, var: Any) -> Symbol | Value:
         if var not in self.names:
-            self.names[var] = Symbol(var, is_extent=self._in_shape)
+            symbol, dtype = Symbol(var, is_extent=self._in_shape), dtype_of(var.ty)
+            self.names[var] = symbol if dtype in _INDEX_TYPES else _from_bits(symbol, dtype)
         return self.names[var]
+
+    def scalar(self, expr: Any) -> Index | Value:
+        return self.index(expr) or self.value(expr)
 
     def declare_extents(self, variables: Sequence[Any]) -> None:
         """Says that these size some tensor, and so are never negative."""
