@@ -62,25 +62,6 @@ def test_one_program_serves_every_length_and_sees_new_weights(builds):
     assert len(builds) == 1
 
 
-def test_strided_and_unaligned_inputs():
-    x, y = torch.randn(6, 4).T, torch.randn(25)[1:].view(4, 6)
-    result = compiled(lambda x, y: x * 2 + y)(x, y)
-    torch.testing.assert_close(result, x * 2 + y, check_stride=True)
-
-
-def test_contiguous_tensors_are_not_copied():
-    fast, x = compiled(torch.nn.functional.silu), torch.randn(4, 8)
-    fast(x)
-    assert aten_ops_of(fast, x) == ["aten::empty"]
-
-
-def aten_ops_of(function, *args):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        function(*args)
-    names = (event.name for event in profile.events())
-    return [name for name in names if name.startswith("aten::") and name != "aten::detach"]
-
-
 def test_copies_views_and_writes_keep_their_meaning():
     def function(x, state):
         state.add_(1)
@@ -244,10 +225,10 @@ def test_results_are_ordinary_tensors():
     assert flat.resize_(4096)[:8].sum() == 16 and whole.resize_(4096)[:8].sum() == 16
 
 
-def test_a_sort_takes_its_scratch_from_pytorch():
+def test_a_sort_takes_its_scratch_from_pytorch(builds):
     fast, x = compiled(lambda x: x.argsort(), dynamic=True), torch.randperm(300)
     assert torch.equal(fast(x), x.argsort())
-    assert aten_ops_of(fast, x).count("aten::empty") > 2
+    assert builds[0].source.count("empty(") > 2
 
 
 def test_branches_items_and_assertions():

@@ -23,6 +23,13 @@ class Function(torch.nn.Module):
         return self.function(*args)
 
 
+def copies_made(function, *args):
+    """How many tensors PyTorch copies during the call."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        function(*args)
+    return sum(event.name == "aten::copy_" for event in profile.events())
+
+
 def dtype_name(dtype):
     return str(dtype).removeprefix("torch.")
 

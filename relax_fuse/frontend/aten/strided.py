@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from tvm import relax, tirx
 
@@ -35,13 +35,19 @@ def _base_of(call: Node) -> Node:
     return views_under(call)[-1] if name_of(call) == READ else call.args[0]
 
 
-def _as_sampled(size: Any) -> int:
+def read_by_strides(graph: Graph) -> set[Node]:
+    """The tensors whose place in their storage matters to an op."""
+    calls = (node for node in graph.nodes if node.op == "call_function")
+    return {_base_of(call) for call in calls if name_of(call) in (READ, WRITE)}
+
+
+def as_sampled(size: Any) -> int:
     """Its value in the example. Unlike `int`, this does not make the size static."""
     return (size.node.hint or 2) if isinstance(size, torch.SymInt) else size
 
 
 def order_in_storage(base: torch.Tensor) -> list[int]:
-    return sorted(range(base.ndim), key=lambda axis: -_as_sampled(base.stride(axis)))
+    return sorted(range(base.ndim), key=lambda axis: -as_sampled(base.stride(axis)))
 
 
 def _ends(call: Node) -> tuple[Any, Any]:

@@ -10,7 +10,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import free_symbols, statically_known_true
 
-from .results import example_of, is_tensor
+from .numbers import example_of, is_tensor
 
 #: Makes a tensor from the arguments of a call, on a device.
 Carrier = Callable[[Sequence[Any], torch.device], torch.Tensor]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import graphlib
 import heapq
 import operator
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,18 +19,21 @@ from ..aten.constants import Constants
 from ..aten.op import name_of
 from ..aten.refusals import is_number
 from ..aten.strided import READ, views_under
-from .results import example_of, is_tensor
+from .compiled import Boxed
+from .numbers import example_of, is_tensor
+from .results import owner_of
 
-#: It takes its arguments as one list.
-Compiled = Callable[[list[Any]], list[Any]]
+#: It takes a graph, and by the place of an output, the place of the input that is to hold it.
+Compiler = Callable[[GraphModule, Mapping[int, int]], Boxed]
 
 
 def partitioned(
     module: GraphModule,
     refused: Collection[Node],
     constants: Constants,
-    compile_part: Callable[[GraphModule], Compiled],
-) -> Compiled:
+    updates: Mapping[int, int],
+    compile_part: Compiler,
+) -> Boxed:
     _drop_needless_reads(module.graph)
     theirs = _left_to_pytorch(module.graph, refused)
     copied = _without_inputs(module.graph, theirs)
@@ -42,12 +45,15 @@ def partitioned(
     partitioner = CapabilityBasedPartitioner(module, create_op_support(is_ours), True)
     proposed = ({*filter(_holds_tensors, x.nodes)} for x in partitioner.propose_partitions())
     splitter = _Splitter(module, [nodes for nodes in proposed if _computes(nodes)], copied)
-    outer = splitter.outer(compile_part)
+    outer = splitter.outer(updates, compile_part)
 
     def run(args: list[Any]) -> list[Any]:
-        return list(outer.forward(*args))
+        results = list(outer.forward(*args))
+        for output, at in updates.items():
+            if results[output] is not args[at]:
+                args[at].copy_(results[output])
+        return results
 
-    run._boxed_call = True  # type: ignore[attr-defined]
     return run
 
 
@@ -115,6 +121,17 @@ class _Part:
     inputs: list[tuple[Node, int | None]] = field(default_factory=list)
     outputs: list[Node] = field(default_factory=list)
 
+    def updates(self, new_values: Mapping[Node, Node]) -> dict[int, int]:
+        """It may overwrite an input whose old value nothing else reads, even through a view."""
+        places = {node: at for at, node in enumerate(self.outputs)}
+        viewed = {owner_of(node) for node in filter(is_tensor, self.outputs)}
+        return {
+            places[new_values[node]]: at
+            for at, (node, axis) in enumerate(self.inputs)
+            if axis is None and new_values.get(node) in places and node not in viewed
+            if all(user in self.nodes or _is_size(user) for user in node.users)
+        }
+
 
 class _Splitter:
     def __init__(self, module: GraphModule, parts: list[set[Node]], copied: set[Node]) -> None:
@@ -131,8 +148,10 @@ class _Splitter:
         for part in dict.fromkeys(self._part_of.values()):
             self._fill(part)
 
-    def outer(self, compile_part: Callable[[GraphModule], Compiled]) -> GraphModule:
-        graph = Graph()
+    def outer(self, updates: Mapping[int, int], compile_part: Compiler) -> GraphModule:
+        graph, whole = Graph(), self._module.graph
+        inputs, outputs = whole.find_nodes(op="placeholder"), whole.output_node().args[0]
+        new_values = {inputs[at]: outputs[output] for output, at in updates.items()}
         values: dict[Node, Node] = {}
         for step in self._in_order():
             if isinstance(step, Node):
@@ -142,7 +161,8 @@ class _Splitter:
                 values[x] if axis is None else graph.call_method("size", (values[x], axis))
                 for x, axis in step.inputs
             ]
-            compiled = _as_function(compile_part(GraphModule(self._module, step.graph)))
+            part = GraphModule(self._module, step.graph)
+            compiled = _as_function(compile_part(part, step.updates(new_values)))
             results = graph.call_function(compiled, (args,))
             for at, node in enumerate(step.outputs):
                 values[node] = graph.call_function(operator.getitem, (results, at))
@@ -198,7 +218,7 @@ class _Splitter:
             sorter.done(step)
 
 
-def _as_function(compiled: Compiled) -> Compiled:
+def _as_function(compiled: Boxed) -> Boxed:
     def kernels(args: list[Any]) -> list[Any]:
         return compiled(args)
 

@@ -11,7 +11,7 @@ from ..aten.op import name_of
 from ..aten.refusals import objection_to
 from ..aten.sizes import is_expressible
 from ..aten.token_attention import EFFICIENT, FLASH, VARIABLE_LENGTH
-from .results import example_of, is_tensor
+from .numbers import example_of, is_tensor
 
 #: The axis of the heads in each attention op. `flex_attention` makes its own static.
 _HEADS = dict.fromkeys(OVERLOADS, -3) | dict.fromkeys((EFFICIENT, FLASH, VARIABLE_LENGTH), -2)

@@ -8,18 +8,19 @@ launch goes to the stream that is current for its tensors. No name of the user's
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 import tvm
+from torch._C._dynamo import guards
 from tvm import relax, tirx
 
 from relax_fuse import emulator
 from relax_fuse.errors import UsageError
 
 from .kernels import CompiledKernel, Lowered
+from .layouts import compact_strides
 
 _SPELLINGS = {
     **{tirx.Add: "({} + {})", tirx.Sub: "({} - {})", tirx.Mul: "({} * {})"},
@@ -35,11 +36,11 @@ Names = Mapping[Any, str]
 
 
 class Wrapper:
-    """Calls `main` on contiguous tensors. Each result is a tensor that nothing else holds."""
+    """Calls `main` on `compact` tensors, on the current GPU."""
 
     def __init__(self, lowered: Lowered) -> None:
         writer = _Writer(lowered)
-        self.source = "\n".join(writer.lines)
+        self.source, self.reads_tensors = "\n".join(writer.lines), writer.reads_tensors
         exec(compile(self.source, "<relax_fuse wrapper>", "exec"), writer.namespace)
         self._main = writer.namespace[writer.functions["main"]]
         self._constants = {constant.data_ptr() for constant in writer.constants.values()}
@@ -47,26 +48,31 @@ class Wrapper:
             # They were copied on this stream, and a call may come on any other.
             torch.cuda.current_stream(lowered.device).synchronize()
 
-    def __call__(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        results = self._main(*map(_compact, tensors))
+    def __call__(self, tensors: Sequence[torch.Tensor], owned: int) -> list[torch.Tensor]:
+        """Nothing else holds the first `owned` results. The others may be inputs."""
+        returned = self._main(*tensors)
+        results = list(returned) if isinstance(returned, tuple) else [returned]
         # Relax has values where PyTorch has memory, so a copy may come back as its original.
-        taken = self._constants.union(tensor.data_ptr() for tensor in tensors)
-        owned = []
-        for result in results if isinstance(results, tuple) else [results]:
-            owned.append(result.clone() if result.data_ptr() in taken else result)
-            taken.add(result.data_ptr())
-        return owned
+        taken = self._constants.union(map(torch.Tensor.data_ptr, tensors))
+        for at in range(owned):
+            if (address := results[at].data_ptr()) in taken:
+                results[at] = results[at].clone()
+            taken.add(address)
+        return results
 
 
 class _Writer:
     def __init__(self, lowered: Lowered) -> None:
         self.lines: list[str] = []
         self.constants: dict[Any, torch.Tensor] = {}
+        #: Whether the host waits for what a kernel computes.
+        self.reads_tensors = False
         self.functions = {name: f"function{at}" for at, name in enumerate(lowered.functions)}
         self.namespace: dict[str, Any] = {
-            "compact": _compact,
-            "device": lowered.device,
-            "empty": torch.empty if lowered.device.type == "cuda" else _poisoned,
+            "compact": compact,
+            # These two pass the dispatcher by, and cost a third of the public ones.
+            "empty": guards._empty_strided_cuda if lowered.device.type == "cuda" else _poisoned,
+            "view": guards._reinterpret_tensor,
             "reshape": torch.ops.aten._unsafe_view.default,
         }
         self._lowered, self._depth = lowered, 0
@@ -104,6 +110,7 @@ class _Writer:
     def _binding(self, binding: relax.Binding) -> None:
         value, name = binding.value, self._fresh("t")
         if isinstance(value, relax.If):
+            self.reads_tensors |= isinstance(value.cond.ty, relax.TensorType)
             self._line(f"if {self._value(value.cond)}:")
             self._block(value.true_branch, f"{name} = ")
             self._line("else:")
@@ -134,9 +141,8 @@ class _Writer:
         return self._empty(ty.shape.values, ty.dtype, self._names)
 
     def _empty(self, shape: Sequence[Any], dtype: Any, names: Names) -> str:
-        extents = _tuple(_number(extent, names) for extent in shape)
         self.namespace[str(dtype)] = getattr(torch, str(dtype))
-        return _compact_at(shape, f"empty({extents}, dtype={dtype}, device=device)")
+        return f"empty({_layout(shape, names)}, {dtype})"
 
     def _value(self, expr: Any) -> str:
         if expr in self._names:
@@ -164,8 +170,10 @@ class _Writer:
         name = str(getattr(callee, "global_symbol", None) or _op_of(call) or callee.name_hint)
         arguments = list(map(self._value, args))
         if name in ("relax.reshape", "vm.builtin.reshape"):
-            shape = getattr(call.ty.shape, "values", None)
-            return _compact_at(shape, f"reshape({', '.join(arguments)})")
+            if isinstance(args[1], relax.ShapeExpr):
+                return f"view({arguments[0]}, {_layout(args[1].values, self._names)}, 0)"
+            return f"compact(reshape({', '.join(arguments)}))"
+        self.reads_tensors |= name in ("relax.tensor_to_shape", "relax.run.nonzero")
         if name == "relax.tensor_to_shape":
             return f"tuple({arguments[0]}.tolist())"
         if name == "relax.run.nonzero":
@@ -199,24 +207,22 @@ class _Writer:
         self.lines.append("    " * self._depth + text)
 
 
-def _compact(tensor: torch.Tensor) -> torch.Tensor:
+def compact(tensor: torch.Tensor) -> torch.Tensor:
     """In strides, PyTorch counts an extent of 0 as 1. TVM's host code insists on 0."""
-    if tensor.numel():
-        return tensor
     shape = tensor.shape
-    return tensor.as_strided(shape, [math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
+    return tensor if tensor.numel() else tensor.as_strided(shape, compact_strides(shape))
 
 
-def _compact_at(shape: Sequence[Any] | None, tensor: str) -> str:
-    is_full = shape is not None and all(
-        isinstance(n, tirx.IntImm) and n.value for n in [*shape][1:]
-    )
-    return tensor if is_full else f"compact({tensor})"
+def _layout(shape: Sequence[Any], names: Names) -> str:
+    """The extents and the strides. Python folds the products of constants."""
+    extents = [_number(extent, names) for extent in shape]
+    strides = (" * ".join(reversed(extents[axis + 1 :])) or "1" for axis in range(len(extents)))
+    return f"{_tuple(extents)}, {_tuple(strides)}"
 
 
-def _poisoned(shape: tuple[int, ...], *, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+def _poisoned(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     """So that the emulator shows up an element that no kernel wrote."""
-    tensor = torch.empty(shape, dtype=dtype, device=device)
+    tensor = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
     emulator.poison(tvm.runtime.from_dlpack(tensor))
     return tensor
 

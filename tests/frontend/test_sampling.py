@@ -1,0 +1,64 @@
+"""Random numbers under `torch.compile` are eager mode's, and what surrounds them is ours."""
+
+import pytest
+from support.pytorch_helpers import torch
+
+
+def assert_same_stream(fast, function, *args, calls=3):
+    streams = []
+    for each in (fast, function):
+        torch.manual_seed(7)
+        streams.append([each(*args) for _ in range(calls)])
+    torch.testing.assert_close(*streams)
+
+
+def test_draws_follow_the_seed(backend_modules):
+    def function(x):
+        return (
+            x + torch.rand(x.shape[0], 1, device=x.device),
+            x / torch.empty_like(x).exponential_(2),
+            x * torch.randn_like(x.T).T,
+            x - x.clone().uniform_(-1, 3),
+        )
+
+    fast = torch.compile(function, backend=backend_modules.backend, dynamic=True, fullgraph=True)
+    with torch._dynamo.config.patch(specialize_float=True):
+        for rows in (3, 6):
+            assert_same_stream(fast, function, torch.randn(rows, 5, device=backend_modules.device))
+    assert len(backend_modules) == 1
+
+
+def test_multinomial_gives_eagers_tokens_and_refuses_what_it_refuses(backend_modules):
+    def function(weights):
+        return torch.multinomial(weights, 1)
+
+    fast = torch.compile(function, backend=backend_modules.backend, fullgraph=True)
+    weights = torch.rand(4, 50, device=backend_modules.device)
+    assert_same_stream(fast, function, weights * (weights > 0.5), calls=10)
+    if backend_modules.device == "cpu":  # On a GPU, it would end the CUDA context.
+        for bad in (0, -1, torch.nan, torch.inf):
+            with pytest.raises(RuntimeError, match="multinomial needs finite weights"):
+                fast(weights.index_fill(0, torch.tensor([2]), bad))
+
+
+@pytest.mark.slow
+def test_temperature_top_k_and_top_p(backend_modules):
+    def function(logits, temperature):
+        best, tokens = (logits / temperature).topk(8)
+        shares = best.softmax(-1)
+        shares = shares.masked_fill(shares.cumsum(-1) - shares > 0.9, 0)
+        return tokens.gather(-1, torch.multinomial(shares, 2))
+
+    fast = torch.compile(function, backend=backend_modules.backend, fullgraph=True)
+    logits = torch.randn(3, 100, device=backend_modules.device)
+    for temperature in (1.5, 2.0, 2.5):
+        assert_same_stream(fast, function, logits, temperature)
+
+
+@pytest.mark.slow
+def test_draws_keep_their_order_among_ops_left_to_pytorch(backend_modules):
+    def function(x):
+        return torch.poisson(x.exp()) * torch.rand_like(x)
+
+    fast = torch.compile(function, backend=backend_modules.lenient)
+    assert_same_stream(fast, function, torch.randn(40, device=backend_modules.device))
