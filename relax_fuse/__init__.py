@@ -1,6 +1,7 @@
 """Fuses elementwise work into gathers, reductions and GEMMs for Apache TVM Relax."""
 
 from . import extend, ops, schedules, transform
+from .bridge.updates import with_updates
 from .checker import check
 from .frontend.onnx import from_onnx
 from .frontend.pytorch import from_torch
@@ -22,4 +23,5 @@ __all__ = [
     "run",
     "schedules",
     "transform",
+    "with_updates",
 ]

@@ -27,6 +27,12 @@ def op_name(expr: Any) -> str | None:
     return str(expr.op.name).removeprefix("relax.")
 
 
+def is_plumbing(binding: relax.Binding) -> bool:
+    """Whether it only names, packs or unpacks values."""
+    is_name = isinstance(binding.value, relax.Var | relax.Tuple | relax.TupleGetItem)
+    return is_name and isinstance(binding, relax.VarBinding)
+
+
 def has_user_ops(mod: tvm.IRModule) -> bool:
     functions = (func for func in mod.functions.values() if isinstance(func, relax.Function))
     return any((op_name(c) or "").startswith(USER_PREFIX) for f in functions for c in calls_in(f))

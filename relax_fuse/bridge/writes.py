@@ -70,6 +70,21 @@ class Writes:
             return isinstance(expr, relax.If)
         return _is_opaque(expr) or bool(self._overwritten(expr))
 
+    def may_retain(self, binding: relax.Binding) -> bool:
+        """False if all that it does to its operands is to read them, or write those it declares."""
+        call = binding.value
+        if not isinstance(binding, relax.VarBinding) or not isinstance(call, relax.Call):
+            return True
+        if _is_opaque(call) or call.op.name in _VIEWS:
+            return True
+        if call.op.name == "relax.reshape":
+            return not isinstance(call.ty.shape, relax.ShapeExpr)
+        return len(self._overwritten(call)) > len(declared_operands(call))
+
+    def may_lie_in(self, expr: relax.Expr, variables: Iterable[relax.Var]) -> bool:
+        """Whether `expr` may be, or hold, the storage of one of `variables`."""
+        return not _reachable(_values(expr), self._sources).isdisjoint(variables)
+
     def _storage(self, expr: Any) -> list[Any]:
         """The values whose storage `expr` may give. Notes what it binds and writes on the way."""
         if isinstance(expr, relax.Function):
@@ -109,6 +124,14 @@ class Writes:
         declared = map(int, getattr(call.attrs, "inplace_indices", ()))
         places = {*declared, *self._stored_params(call.args[0])}
         return [operand for at, operand in enumerate(call.args[1].fields) if at in places]
+
+
+def declared_operands(expr: Any) -> dict[int, relax.Expr]:
+    """For a `call_tir_inplace`, the operand that each result written in place is."""
+    if not isinstance(expr, relax.Call) or expr.op != tvm.ir.Op.get("relax.call_tir_inplace"):
+        return {}
+    places = enumerate(map(int, expr.attrs.inplace_indices))
+    return {result: expr.args[1].fields[at] for result, at in places if at >= 0}
 
 
 def _is_opaque(call: relax.Call) -> bool:

@@ -27,6 +27,7 @@ from relax_fuse.ir.index import (
 from relax_fuse.ir.node import Node, postorder
 from relax_fuse.ir.value import (
     TRUE,
+    Conditional,
     Const,
     IndexValue,
     IsNegative,
@@ -38,6 +39,7 @@ from relax_fuse.ir.value import (
     Value,
     before_widening,
     identity,
+    op,
 )
 
 from .pairs import HERE, NEXT, paired
@@ -200,6 +202,8 @@ class Emitter:
     def store(
         self, tensor: Tensor, offset: Index, value: Value, mask: Value = TRUE, *, adds: bool = False
     ) -> None:
+        if isinstance(value, Conditional):
+            mask, value = op("logical_and", mask, value.mask), value.value
         self.compute(value, mask, offset)
         self.parameters.writes.append(Access(tensor, offset, mask))
         pointer = self.parameters.tensor(tensor)
@@ -290,7 +294,9 @@ class Emitter:
     def _load(self, load: Load) -> None:
         self.parameters.reads.append(Access(load.tensor, load.offset, load.mask))
         type_name = c_type(load.dtype)
-        run = self._window(load.tensor, load.offset, load.mask, exact=False)
+        # What lies beside an element that is overwritten is another thread's to store.
+        is_shared = self.parameters.successor(load.tensor) is not load.tensor
+        run = self._window(load.tensor, load.offset, load.mask, exact=is_shared)
         if run is None:
             element = f"{self.parameters.tensor(load.tensor)}[{self.text(load.offset)}]"
             guarded = f"{self.text(load.mask)} ? {element} : {type_name}{{}}"

@@ -56,8 +56,8 @@ def _dependent_launch(launch: Launch) -> list[str]:
     """The lines by which a programmatic dependent launch waits for its inputs."""
     if not launch.starts_early:
         return ["  const auto await_previous = [] {};"] if launch.has_prologue else []
-    outputs = launch.parameters.outputs
-    inputs = [name for tensor, name in launch.arguments.items() if tensor not in outputs]
+    fresh = [tensor for tensor in launch.parameters.outputs if not tensor.overwrites]
+    inputs = [name for tensor, name in launch.arguments.items() if tensor not in fresh]
     wait = "ptx::await_previous_kernel();"
     return [
         *(f"  ptx::may_still_change({name});" for name in inputs),

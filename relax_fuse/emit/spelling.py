@@ -69,7 +69,12 @@ class Parameters:
     #: The variables for the block and the thread, where the accesses are in terms of those.
     place: tuple[Var, Var] | None = None
 
+    def successor(self, tensor: Tensor) -> Tensor:
+        """The output that overwrites `tensor`, so that one pointer serves both; else itself."""
+        return next((output for output in self.outputs if output.overwrites is tensor), tensor)
+
     def tensor(self, tensor: Tensor) -> str:
+        tensor = self.successor(tensor)
         if tensor in self.outputs:
             return self.tensors.setdefault(tensor, f"out{self.outputs.index(tensor)}")
         inputs = sum(known not in self.outputs for known in self.tensors)

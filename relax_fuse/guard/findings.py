@@ -8,7 +8,7 @@ from typing import Literal
 
 import tvm_ffi
 
-Kind = Literal["indirect", "selection", "unread", "unwritten", "race", "overrun"]
+Kind = Literal["indirect", "selection", "unread", "unwritten", "race", "overrun", "overtaken"]
 
 
 @dataclass(frozen=True)

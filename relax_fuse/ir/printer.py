@@ -9,8 +9,20 @@ from typing import Any
 from . import dtypes
 from .index import Clamped, Extremum, Index, Quotient, Remainder, Sum, Symbol, Var
 from .node import Node, find, postorder
-from .stage import Scatter, Stage
-from .value import TRUE, Const, IndexValue, IsNegative, Load, Lookup, Op, Reduce, Tensor, Value
+from .stage import Scatter, Stage, Write
+from .value import (
+    TRUE,
+    Conditional,
+    Const,
+    IndexValue,
+    IsNegative,
+    Load,
+    Lookup,
+    Op,
+    Reduce,
+    Tensor,
+    Value,
+)
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "eq": "==", "ne": "!=", "lt": "<"}
 _INFIX |= {"le": "<=", "logical_and": "and", "logical_or": "or"}
@@ -94,6 +106,10 @@ class Printer:
         if isinstance(node, Scatter):
             update = f"{node.combine} {self(node.update)} at {self(node.offset)}"
             return f"scatter({self(node.initial)}; {update} for {self.over(node.axes)})"
+        if isinstance(node, Write):
+            return f"write({self(node.value)} to {self.element(node.target, [node.offset])})"
+        if isinstance(node, Conditional):
+            return f"{self._operand(node.value)} only if {self(node.mask)}"
         if not isinstance(node, Op):
             return type(node).__name__.lower()
         if node.name == "select":
@@ -111,7 +127,8 @@ def show(node: Node) -> str:
 
 
 def show_tensor(tensor: Tensor) -> str:
-    return f"{tensor.name}: {tensor.dtype}[{', '.join(map(show, tensor.shape))}]"
+    place = f", in place of {tensor.overwrites.name}" if tensor.overwrites else ""
+    return f"{tensor.name}: {tensor.dtype}[{', '.join(map(show, tensor.shape))}]{place}"
 
 
 def show_stage(stage: Stage) -> str:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from .index import ONE, ZERO, Index, Var, ravel
-from .node import Node, Rewriter, find, substitute
+from .node import N, Node, Rewriter, find, substitute
 from .running import Running
-from .value import Load, Reduce, Tensor, Value, cast, const, keeping_lookups, masked
+from .value import TRUE, Load, Reduce, Tensor, Value, cast, const, keeping_lookups, masked
 
 
 @dataclass(frozen=True, order=True)
@@ -37,6 +37,44 @@ class Scatter(Value):
         return Scatter.intern(self.combine, self.axes, *children)
 
 
+class Write(Value):
+    """A whole stage: each of its elements, `value`, goes to the flat `offset` of `target`.
+
+    The stage's own tensor is never stored. No two elements go to one place.
+    """
+
+    def __init__(self, target: Tensor, offset: Index, value: Value) -> None:
+        super().__init__(value.dtype, offset, value)
+        assert target.overwrites is not None
+        self.target, self.base = target, target.overwrites
+        self.offset, self.value = offset, value
+
+    def rebuild(self, children: Sequence[Any]) -> Value:
+        return Write.intern(self.target, *children)
+
+
+@dataclass(frozen=True)
+class Update:
+    """`base`, but with `value` at `place` for each point of `indices` at which `mask` holds.
+
+    Of the points that name one place, the last wins.
+    """
+
+    base: Tensor
+    indices: tuple[Index, ...]
+    place: tuple[Index, ...]
+    value: Value
+    mask: Value = TRUE
+
+    @property
+    def axes(self) -> list[Var]:
+        return [index for index in self.indices if isinstance(index, Var)]
+
+    def rewritten(self, rewrite: Rewriter) -> Update:
+        place = tuple(map(rewrite, self.place))
+        return replace(self, place=place, value=rewrite(self.value), mask=rewrite(self.mask))
+
+
 @dataclass(frozen=True, eq=False)
 class Stage:
     """tensor[indices] = body. An index is a loop variable, or zero on an axis of extent 1.
@@ -48,6 +86,19 @@ class Stage:
     indices: tuple[Index, ...]
     body: Value
     ops: tuple[SourceOp, ...]
+    #: The same tensor, said in a way that could be written in place.
+    update: Update | None = None
+
+    @property
+    def result(self) -> Tensor:
+        """What later stages load."""
+        return self.body.target if isinstance(self.body, Write) else self.tensor
+
+    @property
+    def operands(self) -> list[Tensor]:
+        """What must be there first."""
+        overwritten = [self.body.base] if isinstance(self.body, Write) else []
+        return [*(use.tensor for use in self.loads), *overwritten]
 
     @property
     def axes(self) -> list[Var]:
@@ -88,7 +139,7 @@ def define(tensor: Tensor, body: Callable[[tuple[Index, ...]], Value], source: S
     return Stage(tensor, indices, value, (source,))
 
 
-def inline(value: Value, producers: Mapping[Tensor, Stage]) -> Value:
+def inline(value: N, producers: Mapping[Tensor, Stage]) -> N:
     """`value` with each load of one of `producers` replaced by what it would read."""
 
     def visit(node: Node) -> Node:

@@ -45,6 +45,8 @@ class Tensor:
     padded_runs: int | None = None
     #: The elements of a constant of integers or booleans.
     contents: np.ndarray | None = None
+    #: The tensor whose storage this one takes, and whose elements it keeps where none is stored.
+    overwrites: Tensor | None = None
 
     @property
     def size(self) -> Index:
@@ -130,6 +132,17 @@ class Reduce(Value):
         return Reduce.intern(self.combine, children[1], children[0])
 
 
+class Conditional(Value):
+    """All that a store is given: `value`, which it stores only where `mask` holds."""
+
+    def __init__(self, mask: Value, value: Value) -> None:
+        super().__init__(value.dtype, mask, value)
+        self.mask, self.value = mask, value
+
+    def rebuild(self, children: Sequence[Any]) -> Value:
+        return conditional(*children)
+
+
 class Lookup(Ranged):
     """An index computed from data. A negative one wraps once; one still outside then clamps.
 
@@ -182,6 +195,10 @@ def load(tensor: Tensor, indices: Sequence[Index], mask: Value = TRUE) -> Value:
     return Load.intern(tensor, tuple(indices), mask)
 
 
+def conditional(mask: Value, value: Value) -> Value:
+    return value if mask is TRUE else Conditional.intern(mask, value)
+
+
 def lookup(value: Value, extent: Index, active: Value = TRUE, blamed: str = "") -> Index:
     known = None
     if isinstance(value, Const):
@@ -232,7 +249,10 @@ def gather(tensor: Tensor, indices: Sequence[Index]) -> Value:
 
 def masked(value: Value, mask: Value) -> Value:
     """`value`, reading and checking only where `mask` holds."""
+    return value if mask is TRUE else masking(mask)(value)
 
+
+def masking(mask: Value) -> Rewriter:
     def restrict(node: Node) -> Node:
         if isinstance(node, Load):
             return load(node.tensor, node.indices, op("logical_and", node.mask, mask))
@@ -240,7 +260,7 @@ def masked(value: Value, mask: Value) -> Value:
             return lookup(node.value, node.extent, op("logical_and", node.active, mask), node.op)
         return node
 
-    return value if mask is TRUE else Rewriter({mask: mask}, restrict)(value)
+    return Rewriter({mask: mask}, restrict)
 
 
 def branch(condition: Value, then: Value, otherwise: Value) -> Value:

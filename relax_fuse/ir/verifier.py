@@ -30,13 +30,13 @@ def require(holds: object, where: str, problem: str) -> None:
 
 def verify_stages(stages: Sequence[Stage]) -> None:
     """Each tensor is defined once, at each of its elements, before anything reads it."""
-    undefined = {stage.tensor for stage in stages}
+    undefined = {stage.result for stage in stages}
     for stage in stages:
         tensor, where = stage.tensor, f"the stage of {stage.tensor.name}"
-        require(tensor in undefined, where, "it is defined twice")
-        early = [use.tensor.name for use in stage.loads if use.tensor in undefined]
+        require(stage.result in undefined, where, "it is defined twice")
+        early = [operand.name for operand in stage.operands if operand in undefined]
         require(not early, where, f"it reads {early} before that is defined")
-        undefined.remove(tensor)
+        undefined.remove(stage.result)
         extents = tuple(getattr(i, "extent", ONE if i is ZERO else None) for i in stage.indices)
         require(extents == tensor.shape, where, "its indices do not cover its shape")
         verify_value(stage.body, tensor, stage.axes, where)

@@ -13,7 +13,7 @@ from relax_fuse.ir.index import Index, Role, Var
 from relax_fuse.ir.node import Node, Rewriter, find
 from relax_fuse.ir.printer import Printer
 from relax_fuse.ir.stage import SourceOp, Stage
-from relax_fuse.ir.value import TRUE, Const, Load, Lookup, Reduce, Tensor, Value
+from relax_fuse.ir.value import TRUE, Conditional, Const, Load, Lookup, Reduce, Tensor, Value
 
 V = TypeVar("V", bound=Value)
 #: One group's axes in terms of another's.
@@ -27,6 +27,15 @@ class Store:
     value: Value
     #: If set, the tensor is first filled with this, and values are added to it atomically.
     onto: Const | None = None
+
+    @property
+    def mask(self) -> Value:
+        return self.value.mask if isinstance(self.value, Conditional) else TRUE
+
+    @property
+    def free(self) -> frozenset[Var]:
+        """The axes along which it is made."""
+        return self.offset.free | self.mask.free
 
 
 class Draft(Protocol):
@@ -65,6 +74,8 @@ class Kernel:
     has_own_elements: ClassVar[bool] = True
     #: Whether its work can be done at the points of another kernel's axes.
     joins_any: ClassVar[bool] = False
+    #: Whether it can load an element that it overwrites: only the thread that stores it does.
+    may_update: ClassVar[bool] = False
     #: Whether it can read what peers have sent where that lands, at an address found as it runs.
     can_read_peers: ClassVar[bool] = True
     #: Whether the emitter's `block` and `thread` say who stores what, so that the guard can tell.
@@ -130,7 +141,16 @@ class Kernel:
 
     @property
     def inputs(self) -> list[Tensor]:
-        return list(dict.fromkeys(load.tensor for load in self.loads))
+        return list(dict.fromkeys([*(load.tensor for load in self.loads), *self.overwritten]))
+
+    @property
+    def overwritten(self) -> list[Tensor]:
+        """The inputs whose storage its outputs take. Whatever reads them must come first."""
+        return [tensor.overwrites for tensor in self.outputs if tensor.overwrites]
+
+    @property
+    def reads_what_it_overwrites(self) -> bool:
+        return not {load.tensor for load in self.loads}.isdisjoint(self.overwritten)
 
     @property
     def outputs(self) -> list[Tensor]:

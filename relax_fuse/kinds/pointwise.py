@@ -21,6 +21,7 @@ class PointwiseKernel(Kernel):
 
     name = "pointwise"
     joins_any = True
+    may_update = True
 
     @classmethod
     def filling(cls, tensor: Tensor, element: Callable[[Index], Value]) -> PointwiseKernel:

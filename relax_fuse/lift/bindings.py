@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import starmap
 from typing import Any
 
@@ -22,6 +22,7 @@ from relax_fuse.kinds.routing import MAPS, RoutingKernel
 from .definitions.catalogue import needs_floats, own_definition
 from .definitions.definition import Definition
 from .definitions.top_k import top_k
+from .in_place import require_old_values
 from .legalize import Legalizer, computes_widened
 from .tir.blocks import lift
 from .tir.expressions import NotLiftable, Symbols, dtype_of
@@ -41,6 +42,8 @@ class Lifted:
 
     value: Any
     parts: Sequence[Part]
+    #: For an in-place call, the operand that each of these results replaces.
+    replaced: Mapping[Tensor, Tensor] = field(default_factory=dict)
 
     @property
     def stages(self) -> list[Stage]:
@@ -65,15 +68,22 @@ class BindingLifter:
         self._ranges: dict[Tensor, tuple[int, int]] = {}
         self._vouched_for: dict[tuple[Tensor, int], Tensor] = {}
         self._stages: list[Stage] = []
+        self._replaced: dict[Tensor, Tensor] = {}
+
+    def tensors_of(self, var: relax.Var) -> list[Tensor]:
+        """Those that it holds, as far as lifted ops have made or met them."""
+        return leaves(self.values.get(var) or self._outside.get(var))
 
     def lift(self, binding: relax.VarBinding, source: SourceOp) -> Lifted:
         """Raises `NotLiftable` if the binding must stay as it is."""
-        self._stages = []
+        self._stages, self._replaced = [], {}
         if source.name == "moe.route":
             return self._routing(binding, source)
         value = self._bound_value(binding, self._mod, self.values, source)
         self.values[binding.var] = value
-        return Lifted(value, [self._with_constants(stage) for stage in self._stages])
+        return Lifted(
+            value, [self._with_constants(stage) for stage in self._stages], self._replaced
+        )
 
     def _routing(self, binding: relax.VarBinding, source: SourceOp) -> Lifted:
         """Its readers may know what its maps can hold."""
@@ -115,7 +125,9 @@ class BindingLifter:
                 return cast(index_value(node.offset * step + start), node.dtype)
             return keeping_lookups(self._scalars.get(node.tensor, node), node.indices)
 
-        return replace(stage, body=Rewriter(visit=visit)(stage.body))
+        rewrite = Rewriter(visit=visit)
+        update = stage.update and stage.update.rewritten(rewrite)
+        return replace(stage, body=rewrite(stage.body), update=update)
 
     def _bound_value(
         self,
@@ -136,7 +148,7 @@ class BindingLifter:
             raise NotLiftable("it calls a function")
         if result is None:
             result = self._tensors(source.result, binding.var.ty)
-        if expr.op.name == "relax.call_tir":
+        if expr.op.name in ("relax.call_tir", "relax.call_tir_inplace"):
             self._call_tir(mod[expr.args[0]], expr, scope, result, source, approximate)
         elif scope is self.values:
             self._call_op(expr, result, source)
@@ -152,7 +164,16 @@ class BindingLifter:
             for arg in self._argument(call.args[1], scope)
         ]
         outputs = leaves(result)
-        self._stages += lift(func, [*arguments, *outputs], outputs, source, approximate=approximate)
+        places = map(int, getattr(call.attrs, "inplace_indices", [-1] * len(outputs)))
+        overwritten = {at: new for at, new in zip(places, outputs, strict=True) if at >= 0}
+        arguments += [new for new in outputs if new not in overwritten.values()]
+        stages = lift(
+            func, arguments, outputs, source, approximate=approximate, overwritten=overwritten
+        )
+        for at, new in overwritten.items():
+            self._replaced[new] = old = self._argument(call.args[1].fields[at], scope)
+            require_old_values(stages, old, new)
+        self._stages += stages
 
     def _number(self, expr: Any) -> Any:
         if isinstance(expr, tuple) or not tvm.ir.is_prim_expr(expr):

@@ -86,7 +86,10 @@ def call_kernel(
         )
         for at, tensor in enumerate(tensors)
     }
-    params = [*map(buffers.get, inputs), *map(own.get, scalars), *map(buffers.get, outputs)]
+    places = [list(inputs).index(x.overwrites) if x.overwrites else -1 for x in outputs]
+    buffers |= {x: buffers[x.overwrites] for x in outputs if x.overwrites}
+    fresh = [tensor for tensor in outputs if not tensor.overwrites]
+    params = [*map(buffers.get, inputs), *map(own.get, scalars), *map(buffers.get, fresh)]
     attrs = {
         OPS_ATTRIBUTE: [op.name for op in kernel.ops],
         SAVED_ATTRIBUTE: kernel.bytes_saved,
@@ -96,4 +99,7 @@ def call_kernel(
     func = prim_func(kernel, params, {**buffers, **own}).with_attrs(attrs)
     global_var = builder.add_func(func, kernel.name)
     arguments = [*inputs.values(), *map(passed_as, scalars)]
-    return relax.call_tir(global_var, arguments, list(map(tensor_type, outputs))), outputs
+    if fresh == outputs:
+        return relax.call_tir(global_var, arguments, list(map(tensor_type, outputs))), outputs
+    types = [inputs[x.overwrites].ty if x.overwrites else tensor_type(x) for x in outputs]
+    return relax.op.call_tir_inplace(global_var, relax.Tuple(arguments), places, types), outputs

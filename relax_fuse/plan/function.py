@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import tvm
 from tvm import relax
 
+from relax_fuse.bridge.ownership import Ownership
 from relax_fuse.bridge.walks import op_name
-from relax_fuse.bridge.writes import Writes
+from relax_fuse.bridge.writes import Writes, declared_operands
 from relax_fuse.ir import verifier
 from relax_fuse.ir.exchange import Exchange
-from relax_fuse.ir.stage import SourceOp, Stage
+from relax_fuse.ir.stage import SourceOp, Stage, Write
 from relax_fuse.ir.value import Tensor
 from relax_fuse.kinds.kernel import Kernel
 from relax_fuse.lift.bindings import Lifted, leaves
@@ -24,10 +25,12 @@ from relax_fuse.target.options import Options
 
 from .abilities import Abilities
 from .capacities import Capacities
+from .overwrites import save_old_values
 from .placement import place_exchanges
 from .planner import group_stages
 from .refusal import Refusal
 from .steps import Branch, Kept, Named, Plan, Step
+from .storage import Lifting, plan_storage
 from .traffic import with_bytes_saved
 from .verifier import verify_plan
 
@@ -55,7 +58,7 @@ def plan_function(func: relax.Function, context: Context) -> Plan:
     symbols = Symbols()
     for param in func.params:
         symbols.declare_extents(relax.analysis.tir_vars_in_type(param.ty))
-    return _Sequence(context, symbols, Capacities(func)).plan(func.body)
+    return _Sequence(context, symbols, Capacities(func)).plan(func.body, func.params)
 
 
 class _Sequence:
@@ -79,13 +82,30 @@ class _Sequence:
         self._exposed: set[Tensor] = set()
         #: Tensors that may be written in place.
         self._written: set[Tensor] = set()
+        #: The version of a parameter that each of these is.
+        self._homes: Mapping[Tensor, Tensor] = {}
         self._rebound: set[relax.Var] = set()
         #: What collectives compute themselves, since the last exchange.
         self._due: list[Tensor] = []
 
-    def plan(self, body: relax.SeqExpr) -> Plan:
-        bindings = [binding for block in body.blocks for binding in block.bindings]
-        steps = [(binding, self._try_lift(binding, at)) for at, binding in enumerate(bindings)]
+    def plan(self, body: relax.SeqExpr, params: Sequence[relax.Var] = ()) -> Plan:
+        context = self._context
+        storage = plan_storage(
+            self._lift(body, params),
+            body.body,
+            params,
+            self._lifter,
+            context.writes,
+            fuse=context.fuse,
+            trap=context.options.trap,
+        )
+        steps, self._homes, self._written = storage.steps, storage.homes, set(storage.pinned)
+        for part in (part for _, lifted in steps if lifted for part in lifted.parts):
+            if isinstance(part, Stage):
+                for operand in part.operands:
+                    self._readers.setdefault(operand, []).append(part)
+            else:
+                self._exposed.update(part.inputs)
         for expr in [*(binding.value for binding, lifted in steps if lifted is None), body.body]:
             self._exposed.update(
                 t for value in self._lifted_uses(expr).values() for t in leaves(value)
@@ -99,16 +119,48 @@ class _Sequence:
             elif is_collective(binding.value) or lifted.stages != lifted.parts:
                 self._add_parts(lifted)
             elif self._context.fuse:
-                self._pending |= {stage.tensor: stage for stage in lifted.stages}
+                self._pending |= {stage.result: stage for stage in lifted.stages}
             else:
-                self._emit(lifted.stages, leaves(lifted.value))
-        self._provide(body.body)
+                needed = [
+                    x
+                    for x in leaves(lifted.value)
+                    if x not in self._homes or self._is_read(x, lifted)
+                ]
+                self._emit(lifted.stages, needed)
+        updated = [version for version in self._homes.values() if version.overwrites]
+        self._provide(body.body, updated)
         stages = [stage for _, lifted in steps if lifted for stage in lifted.stages]
         placed = place_exchanges(self._steps, self._aliases, self._is_fused)
-        plan = Plan(stages, placed, self._lifter.sources, self._aliases, self._refusals, body.body)
+        placed, refusals = save_old_values(placed, sources := self._lifter.sources)
+        refusals = [*self._refusals, *refusals]
+        plan = Plan(stages, placed, sources, self._aliases, refusals, body.body, updated)
         if verifier.is_on:
             verify_plan(plan)
         return plan
+
+    def _lift(self, body: relax.SeqExpr, params: Sequence[relax.Var]) -> list[Lifting]:
+        """An in-place call is lifted like any other where only the function's caller can tell."""
+        bindings, writes = (
+            [x for block in body.blocks for x in block.bindings],
+            self._context.writes,
+        )
+        has_writes = any(declared_operands(binding.value) for binding in bindings)
+        ownership = Ownership(params, body, writes) if has_writes else None
+        steps = []
+        for position, binding in enumerate(bindings):
+            if ownership and declared_operands(binding.value):
+                is_free = ownership.take(binding, position) and not writes.may_retain(binding)
+            else:
+                is_free = not writes.has_effects(binding.value)
+            steps.append(
+                (binding, lifted := self._try_lift(binding, position) if is_free else None)
+            )
+            if ownership and lifted and lifted.replaced:
+                ownership.give(binding.var)
+        return steps
+
+    def _is_read(self, tensor: Tensor, maker: Lifted) -> bool:
+        return any(reader not in maker.stages for reader in self._readers.get(tensor, ()))
 
     def _try_lift(self, binding: relax.Binding, position: int) -> Lifted | None:
         name, only = op_name(binding.value), self._context.only
@@ -117,22 +169,15 @@ class _Sequence:
             not (name or is_plumbing)
             or (only is not None and name not in only)
             or not _holds_tensors(binding.var.ty)
-            or self._context.writes.has_effects(binding.value)
         ):
             return None
         source = SourceOp(position, name or "", binding.var.name)
         try:
-            lifted = self._lifter.lift(binding, source)
+            return self._lifter.lift(binding, source)
         except NotLiftable as obstacle:
             if name:
                 self._refusals.append(Refusal((source,), str(obstacle)))
             return None
-        for stage in lifted.stages:
-            for use in stage.loads:
-                self._readers.setdefault(use.tensor, []).append(stage)
-        for part in lifted.parts:
-            self._exposed.update(() if isinstance(part, Stage) else part.inputs)
-        return lifted
 
     def _add_parts(self, lifted: Lifted) -> None:
         for part in lifted.parts:
@@ -160,7 +205,13 @@ class _Sequence:
 
     def _lifted_uses(self, expr: relax.Expr) -> dict[relax.Var, Any]:
         values = self._lifter.values
-        return {var: values[var] for var in relax.analysis.free_vars(expr) if var in values}
+        used = (var for var in relax.analysis.free_vars(expr) if var in values)
+        return {var: self._at_home(values[var]) for var in used}
+
+    def _at_home(self, value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(map(self._at_home, value))
+        return self._homes.get(value, value) if isinstance(value, Tensor) else value
 
     def _keep(self, binding: relax.Binding) -> None:
         value, writes = binding.value, self._context.writes
@@ -181,12 +232,12 @@ class _Sequence:
             )
             self._steps.append(Kept([], is_fence, binding, is_copied))
 
-    def _provide(self, expr: relax.Expr) -> None:
+    def _provide(self, expr: relax.Expr, besides: Sequence[Tensor] = ()) -> None:
         """Binds the lifted variables that `expr` uses."""
         uses = {
             var: value for var, value in self._lifted_uses(expr).items() if var not in self._rebound
         }
-        self._flush([tensor for value in uses.values() for tensor in leaves(value)])
+        self._flush([*leaves(tuple(uses.values())), *besides])
         self._steps += [Named(leaves(value), False, var, value) for var, value in uses.items()]
         self._rebound.update(uses)
 
@@ -195,9 +246,11 @@ class _Sequence:
         wanted = {tensor for tensor in tensors if tensor in self._pending}
         if not wanted:
             return
+        overwritten: set[Tensor] = set()
         for stage in reversed(self._pending.values()):
-            if stage.tensor in wanted:
-                wanted.update(use.tensor for use in stage.loads)
+            if stage.result in wanted or not overwritten.isdisjoint(stage.operands):
+                wanted.update([stage.result, *stage.operands])
+                overwritten.update([stage.body.base] if isinstance(stage.body, Write) else [])
         stages = [self._pending.pop(t) for t in list(self._pending) if t in wanted]
         batch = set(stages)
         needed = [

@@ -10,7 +10,7 @@ from relax_fuse.ir.axes import estimate, is_bijection, refine, size, spread
 from relax_fuse.ir.index import ONE, ZERO, Axis, Index, Role, Var, as_index, within
 from relax_fuse.ir.node import Node, Rewriter, find, substitute
 from relax_fuse.ir.running import Running, is_state
-from relax_fuse.ir.stage import Scatter, SourceOp, Stage, loop_indices
+from relax_fuse.ir.stage import Scatter, SourceOp, Stage, Write, loop_indices
 from relax_fuse.ir.value import (
     TRUE,
     Load,
@@ -52,7 +52,7 @@ class Group:
         self.uses: dict[Tensor, list[Load]] = {root.tensor: [output]}
         self.definitions: dict[Load, Value] = {}
         self.ops: set[SourceOp] = set()
-        #: The groups that load what this one stores.
+        #: The groups that load what this one stores, or overwrite what it loads or stores.
         self.readers: set[Group] = set()
 
     @property
@@ -159,7 +159,7 @@ class Group:
             for at, axis in enumerate(self.axes)
         }
         resolve = Rewriter(names, flatten, self.definitions)
-        stores = [Store(out.tensor, resolve(out.offset), resolve(out)) for out in self.outputs]
+        stores = [_store(out.tensor, resolve(out.offset), resolve(out)) for out in self.outputs]
         return self.kind(tuple(names.values()), tuple(stores), tuple(sorted(self.ops)))
 
     def _add_use(self, use: Node) -> None:
@@ -206,6 +206,12 @@ class Group:
         for rewrite in rewrites:
             for use in uses:
                 self._add_use(rewrite(use))
+
+
+def _store(tensor: Tensor, offset: Index, value: Value) -> Store:
+    if isinstance(value, Write):
+        return Store(value.target, value.offset, value.value)
+    return Store(tensor, offset, value)
 
 
 def _is_tiny(product: Reduce, operands: tuple[Value, Value]) -> bool:

@@ -169,7 +169,8 @@ def _whole_kernel(step: Any) -> Kernel | None:
     kernel = step.kernel if isinstance(step, Linked) else None
     if kernel is None or not kernel.has_own_elements or isinstance(kernel, AttentionKernel):
         return None
-    return kernel if all(store.onto is None for store in kernel.stores) else None
+    is_plain = not kernel.overwritten and all(store.onto is None for store in kernel.stores)
+    return kernel if is_plain else None
 
 
 def _can_push(step: Any) -> bool:
@@ -178,7 +179,7 @@ def _can_push(step: Any) -> bool:
 
 def _can_receive(step: Any, exchange: Exchange) -> bool:
     """The ring's address is known only on the device, and a GEMM's operand may need it sooner."""
-    if not isinstance(step, Linked) or not step.kernel.can_read_peers:
+    if not isinstance(step, Linked) or not step.kernel.can_read_peers or step.kernel.overwritten:
         return False
     loads = [x for x in step.kernel.loads if x.tensor is exchange.result]
     return not any(map(is_operand, loads)) and not (step.gathered or step.pushed)

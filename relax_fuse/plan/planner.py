@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 from relax_fuse.ir import verifier
 from relax_fuse.ir.axes import estimate, size
-from relax_fuse.ir.stage import Stage
+from relax_fuse.ir.stage import Stage, Write
 from relax_fuse.ir.value import Tensor
 from relax_fuse.kinds.kernel import Kernel
 from relax_fuse.kinds.pointwise import PointwiseKernel
@@ -24,6 +24,7 @@ from .chains import stream_chains
 from .cost import chain_costs
 from .group import Group
 from .index_checks import with_checks, without_unused_checks
+from .overwrites import Overwrites, readers_first
 from .padding import mark_padding
 from .policy import Policy
 from .reductions import epilogue_ends, readers_of, row_statistics
@@ -61,7 +62,15 @@ def group_stages(
     if verifier.is_on:
         verifier.verify_stages(stages)
     stages = list(map(with_checks, stages)) if trap else stages
+    written = [
+        tensor
+        for stage in stages
+        if isinstance(stage.body, Write)
+        for tensor in (stage.body.base, stage.tensor, stage.body.target)
+    ]
+    needed = {*needed, *written}
     stages, aliases = fold_views(stages, needed, pinned)
+    stages = readers_first(stages) if written else stages
     needed = {*needed, *aliases.values()}
     stages, refusals = stream_chains(stages, needed, abilities)
     stages, partials = split_long_reductions(stages, abilities.hardware)
@@ -86,6 +95,7 @@ class _Planner:
         self._groups: dict[Group, None] = {}
         self._users: dict[Tensor, dict[Group, None]] = {}
         self._merged_into: dict[Group, Group] = {}
+        self._overwrites = Overwrites(self._current, self._reach)
 
         for position in reversed(range(len(stages))):
             self._place(stages[position], position)
@@ -108,7 +118,7 @@ class _Planner:
         return order
 
     def _place(self, stage: Stage, position: int) -> None:
-        tensor = stage.tensor
+        tensor = stage.result
         if reduction := self._statistics.get(tensor):
             # Once a reader has rows, it computes a statistic once for each of them.
             for group in self._users_of(tensor):
@@ -118,10 +128,12 @@ class _Planner:
                     group.adopt_rows(group.uses[tensor][0])
         users = self._merge_users(tensor)
         self._users.pop(tensor, None)
+        if isinstance(stage.body, Write) or tensor in self._overwrites:
+            return self._place_version(stage, position, users)
         if tensor in self._partials:
             reason: str | None = "the reduction is long and has few results, so it takes two steps"
         else:
-            reason = self._policy.objection(stage, users)
+            reason = self._objection(stage, users)
         if reason is None and tensor not in self._needed:
             for group in users:
                 self._fuse(stage, group)
@@ -142,16 +154,25 @@ class _Planner:
             host.readers.add(group)
         self._fuse(stage, host)
 
+    def _place_version(self, stage: Stage, position: int, users: list[Group]) -> None:
+        """A write, or what one overwrites. Either is in memory before anything reads it."""
+        host = Group(stage, position)
+        self._groups[host] = None
+        for group in users:
+            del group.uses[stage.result]
+        host.readers.update(users, self._overwrites.writers_of([stage.result]))
+        self._overwrites.note(stage, host)
+        self._fuse(stage, host)
+
+    def _objection(self, stage: Stage, groups: list[Group]) -> str | None:
+        return self._overwrites.objection(stage, groups) or self._policy.objection(stage, groups)
+
     def _side_store(self, stage: Stage, users: list[Group]) -> Group | None:
         """A reader that can compute `stage` and store it too, now doing so."""
         for group in sorted(users, key=lambda group: group.position)[:_MERGE_CANDIDATES]:
             use = group.covering_use(stage.tensor)
             others = [other for other in users if other is not group]
-            if (
-                use
-                and not self._policy.objection(stage, [group])
-                and not self._reach(others, group)
-            ):
+            if use and not self._objection(stage, [group]) and not self._reach(others, group):
                 group.outputs.append(use)
                 return group
         return None
@@ -160,6 +181,7 @@ class _Planner:
         if self._policy.wants_parts_apart(stage):
             group.unroll_parts(stage)
         group.fuse(stage)
+        group.readers |= self._overwrites.writers_of(use.tensor for use in stage.loads) - {group}
         for use in stage.loads:
             self._users.setdefault(use.tensor, {})[group] = None
 

@@ -111,11 +111,21 @@ class Plan:
     #: Those of its branches too.
     refusals: Sequence[Refusal]
     result: relax.Expr
+    #: The last version of each parameter that it writes in place.
+    updated: Sequence[Tensor] = ()
 
     @property
     def buffers(self) -> list[Tensor]:
         """The tensors that its steps leave in memory."""
         return [x for step in self.steps if not isinstance(step, Outside) for x in step.outputs]
+
+    @property
+    def unreturned(self) -> list[Tensor]:
+        """Those of `updated` that only the caller's own handle on the parameter is sure to show."""
+        results = set(relax.analysis.free_vars(self.result))
+        named = (step for step in self.steps if isinstance(step, Named) and step.var in results)
+        returned = {tensor for step in named for tensor in step.inputs}
+        return [version for version in self.updated if version not in returned]
 
     def __str__(self) -> str:
         buffers = (f"buffer {show_tensor(tensor)}" for tensor in self.buffers)

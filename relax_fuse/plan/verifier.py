@@ -14,7 +14,7 @@ def verify_kernel(kernel: Kernel) -> None:
     require(set(kernel.inputs).isdisjoint(kernel.outputs), where, "it reads what it stores")
     require(all(len(use.indices) == 1 for use in kernel.loads), where, "an offset is not flat")
     for store in kernel.stores:
-        columns = [axis for axis in store.offset.free if axis.role is Role.COLUMN]
+        columns = [axis for axis in store.free if axis.role is Role.COLUMN]
         axes = {*kernel.axes, *columns}
         require(store.offset.free <= axes, where, "an offset has a variable that is not its own")
         verify_value(store.value, store.tensor, axes, where)

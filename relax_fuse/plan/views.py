@@ -8,7 +8,7 @@ from dataclasses import replace
 from relax_fuse.ir.axes import stride
 from relax_fuse.ir.index import ZERO, at_most
 from relax_fuse.ir.node import find
-from relax_fuse.ir.stage import SourceOp, Stage, inline
+from relax_fuse.ir.stage import SourceOp, Stage, Write, inline
 from relax_fuse.ir.value import TRUE, Const, Load, Lookup, Tensor, factors
 
 from .cost import DEEPEST_INDEX
@@ -22,7 +22,8 @@ def fold_views(
     foldable: dict[Tensor, Stage] = {}
     folded: list[Stage] = []
     aliases: dict[Tensor, Tensor] = {}
-    computed: set[Tensor] = set()
+    # A slice of what is overwritten may have to be saved first.
+    computed = {stage.body.base for stage in stages if isinstance(stage.body, Write)}
     makers: dict[Tensor, SourceOp] = {}
     for stage in stages:
         for view in _scrambled_operands(stage, foldable, computed):
@@ -88,6 +89,6 @@ def _reshaped_tensor(stage: Stage) -> Tensor | None:
 
 def live_stages(stages: list[Stage], wanted: set[Tensor]) -> list[Stage]:
     for stage in reversed(stages):
-        if stage.tensor in wanted:
-            wanted.update(use.tensor for use in stage.loads)
-    return [stage for stage in stages if stage.tensor in wanted]
+        if stage.result in wanted:
+            wanted.update(stage.operands)
+    return [stage for stage in stages if stage.result in wanted]

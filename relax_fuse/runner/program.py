@@ -16,6 +16,7 @@ from tvm.target import Target
 
 from relax_fuse import distributed, emulator
 from relax_fuse.bridge.entry import entry_of
+from relax_fuse.bridge.updates import UPDATES_ATTRIBUTE, updates_of
 from relax_fuse.bridge.walks import calls_in
 from relax_fuse.errors import UsageError
 from relax_fuse.target.devices import resolve_device
@@ -53,11 +54,14 @@ class Program:
         self._main = entry_of(mod)
         self._parameters = list(self._main.params)
         self._may_write_inputs = _may_write_inputs(mod)
+        self._updates = updates_of(self._main)
         self._communicates = bool(collectives_of(mod))
         world = join_world(device) if self._communicates else None
         with target:
             # Some of TVM's passes update the module that they are given.
             lowered = pipeline(mod.clone())
+        # A pipeline that stores the updates takes the attribute away.
+        self._is_storing = UPDATES_ATTRIBUTE not in entry_of(lowered).attrs
         self._emulated = emulator.build(lowered, target) if device == "emulator" else None
         if self._emulated:
             self._memory = tvm.cpu()
@@ -96,16 +100,26 @@ class Program:
         converter.check_derived_extents()
         if not self._communicates:  # Ranks refuse together, so that none is left waiting.
             converter.check_upper_bounds(self._main)
-        read_only = [] if self._may_write_inputs else converter.tensors
+        state = {arguments[at] for at in self._updates.values()}
+        read_only = [x for x in converter.tensors if not (self._may_write_inputs or x in state)]
         if observer:
             self.vm.set_instrument(observer)
             observer.begin(inputs, arguments)
         with self._emulated.checked_call(read_only, fresh) if self._emulated else nullcontext():
             result = self.vm[_ENTRY](*arguments)
         self._memory.sync()
+        if self._updates and self._is_storing:
+            result = self._from_state(result, arguments)
         if observer:
             observer.end(result)
         return from_vm(result)
+
+    def _from_state(self, result: Any, arguments: Sequence[Any]) -> Any:
+        """Reads each updated result from its parameter, where the next call will find it."""
+        state = {at: arguments[param] for at, param in self._updates.items()}
+        if not isinstance(self._main.body.ty, relax.TupleType):
+            return state[0]
+        return tuple(state.get(at, field) for at, field in enumerate(result))
 
 
 def run(

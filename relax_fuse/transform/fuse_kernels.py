@@ -22,6 +22,7 @@ from relax_fuse.target.options import Options, make_options
 
 from .collective_limits import world_size
 from .plan_lowering import PlanLowering
+from .store_updates import store_updates
 
 
 def FuseKernels(target: Target | str, *, fuse: bool = True, **options: Any) -> Pass:
@@ -38,7 +39,7 @@ def plan_module(
     mod: tvm.IRModule, target: Target | str | None = None, *, fuse: bool = True, **options: Any
 ) -> dict[str, Plan]:
     """What `FuseKernels` would make of each function, to be looked at."""
-    mod = relax.transform.ToNonDataflow()(mod)
+    mod = store_updates(relax.transform.ToNonDataflow()(mod))
     plans = _plans(mod, make_options(target, **options), fuse, only=None)
     return {str(var.name_hint): plan for var, plan in plans.items()}
 
@@ -69,11 +70,15 @@ def _plans(
 def _lowering(name: str, options: Options, fuse: bool, only: Collection[str] | None) -> Pass:
     def transform(mod: tvm.IRModule, _: Any) -> tvm.IRModule:
         mod = relax.transform.ToNonDataflow()(mod)
+        mod = store_updates(mod) if only is None else mod
         builder = relax.BlockBuilder(mod)
         for var, plan in _plans(mod, options, fuse, only).items():
             old = mod[var]
             body = PlanLowering(plan, mod, builder, options, Capacities(old)).body()
             new = relax.Function(old.params, body, old.ret_ty, old.is_pure, old.attrs, old.span)
+            new = (
+                new.with_attr("relax.force_pure", True) if plan.unreturned and old.is_pure else new
+            )
             declined = [[r.reason, *(op.name for op in r.ops)] for r in plan.refusals]
             builder.update_func(var, new.with_attr(DECLINED_ATTRIBUTE, declined))
         tidy = [

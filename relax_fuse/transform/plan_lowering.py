@@ -11,6 +11,7 @@ import tvm
 from tvm import relax
 
 from relax_fuse.guard.generated.known_indices import refuse_known_bad_indices
+from relax_fuse.guard.generated.overwrites import guard_order
 from relax_fuse.ir.exchange import Exchange
 from relax_fuse.ir.value import Tensor
 from relax_fuse.kinds.kernel import Kernel
@@ -37,8 +38,16 @@ class PlanLowering:
     def body(self) -> relax.SeqExpr:
         self._exprs = dict(self.plan.sources)
         self._bindings: list[relax.Binding] = []
+        if self.options.guard:
+            guard_order(self.plan)
         for step in self.plan.steps:
             self._step(step)
+        for version in self.plan.unreturned:
+            # To TVM a write is pure, and would be dropped if nothing used its result.
+            self._bind(
+                "kept",
+                relax.call_packed("vm.builtin.copy", self._fetch(version), ty_args=relax.AnyType()),
+            )
         return relax.SeqExpr([relax.BindingBlock(self._bindings)], self.plan.result)
 
     @functools.cached_property

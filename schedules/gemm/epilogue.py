@@ -60,7 +60,7 @@ def emit_epilogue(
     whole = op("logical_and", of_row, column.live)
     once = op("logical_and", of_row, less(vector, ONE))
     placed = [
-        (s, place(s.offset), place(s.value), once if of_rows and n not in s.offset.free else whole)
+        (s, place(s.offset), place(s.value), once if of_rows and n not in s.free else whole)
         for s in stores
     ]
     roots = [placed[0][3], *(node for store in placed for node in store[1:])]

@@ -127,7 +127,7 @@ class _RowWriter:
         return _Columns(position(vector, lane, lanes, column.extent), (u, lane), step)
 
     def _column_of(self, store: Store) -> Var | None:
-        return next((column for column in self._columns if column in store.offset.free), None)
+        return next((column for column in self._columns if column in store.free), None)
 
     @contextmanager
     def _sweep(self, cover: _Columns | None, roots: Sequence[Node]) -> Iterator[None]:

@@ -208,7 +208,7 @@ def test_gathered_weights_are_read_before_they_are_written(device):
 
 def test_views_of_what_is_not_written_stay_free():
     mod = module(lambda x, y: (incremented(op.abs(x)), op.reshape(y, (2, 4))), *[uniform(8)] * 2)
-    assert [kernel.ops for kernel in relax_fuse.explain(mod).kernels] == [("abs",), ("increment",)]
+    assert [kernel.ops for kernel in relax_fuse.explain(mod).kernels] == [("abs", "increment")]
 
 
 @pytest.mark.parametrize("bounds", [(0, -1, 2), (-1, -1000, -1)])

@@ -115,7 +115,7 @@ class _Writer:
             self._block(value.true_branch, f"{name} = ")
             self._line("else:")
             self._block(value.false_branch, f"{name} = ")
-        elif _op_of(value) == "relax.call_tir":
+        elif _op_of(value) in ("relax.call_tir", "relax.call_tir_inplace"):
             self._launch(name, self._lowered.kernels[value.args[0].name_hint], value)
         else:
             self._line(f"{name} = {self._value(value)}")
@@ -126,12 +126,14 @@ class _Writer:
     def _launch(self, name: str, kernel: CompiledKernel, call: relax.Call) -> None:
         (results,) = call.ty_args
         arguments = list(map(self._value, call.args[1].fields))
-        if isinstance(results, relax.TupleType):
-            self._line(f"{name} = {_tuple(self._result(ty) for ty in results.fields)}")
-            arguments += [f"{name}[{at}]" for at in range(len(results.fields))]
-        else:
-            self._line(f"{name} = {self._result(results)}")
-            arguments.append(name)
+        is_tuple = isinstance(results, relax.TupleType)
+        types = list(results.fields) if is_tuple else [results]
+        places = list(map(int, getattr(call.attrs, "inplace_indices", [-1] * len(types))))
+        pairs = zip(types, places, strict=True)
+        made = [self._result(ty) if place < 0 else arguments[place] for ty, place in pairs]
+        self._line(f"{name} = {_tuple(made) if is_tuple else made[0]}")
+        fresh = (at for at, place in enumerate(places) if place < 0)
+        arguments += [f"{name}[{at}]" if is_tuple else name for at in fresh]
         if kernel.scratch:
             inner = _symbols_of(kernel.params, arguments)
             arguments += [self._empty(x.shape, x.dtype, inner) for x in kernel.scratch]

@@ -18,7 +18,7 @@ from relax_fuse.emit.spelling import Access
 from relax_fuse.ir.index import Symbol, Var
 from relax_fuse.ir.node import Node, find, postorder
 from relax_fuse.ir.printer import show
-from relax_fuse.ir.value import TRUE, Load, Lookup, Op, Reduce, Tensor
+from relax_fuse.ir.value import Load, Lookup, Op, Reduce, Tensor
 from relax_fuse.kinds.kernel import Kernel
 
 from ..findings import GuardFinding, Kind, distinct, raise_on_faults
@@ -132,8 +132,11 @@ class _Trial:
                 yield from self._stays_inside(write, "stores to")
                 if write.tensor not in summed:
                     yield from self._is_made_once(write, launch)
+                if write.tensor.overwrites:
+                    yield from self._overtakes_no_read(write, launch)
         for store in self._kernel.stores:
-            yield from self._is_filled(Access(store.tensor, store.offset, TRUE))
+            is_whole = self._is_aimed if store.tensor.overwrites else self._is_filled
+            yield from is_whole(Access(store.tensor, store.offset, store.mask))
         if self._ranges.sizes:
             yield GuardFinding("overrun", self._name, "", "", "other sizes were not tried", False)
 
@@ -144,7 +147,7 @@ class _Trial:
         if any(self._ranges.value(extent) < 0 for shape in shapes for extent in shape):
             return False
         defined = [Access(load.tensor, load.offset, load.mask) for load in kernel.loads]
-        defined += [Access(store.tensor, store.offset, TRUE) for store in kernel.stores]
+        defined += [Access(store.tensor, store.offset, store.mask) for store in kernel.stores]
         return not any(f.is_fault for access in defined for f in self._stays_inside(access, ""))
 
     def _finding(
@@ -255,6 +258,73 @@ class _Trial:
                     return
         message = "several threads may store to one element"
         yield GuardFinding("race", self._name, write.tensor.name, write.tensor.name, message, False)
+
+    def _overtakes_no_read(self, write: Access, launch: Launch) -> Iterator[GuardFinding]:
+        """A launch may read an element that it overwrites only in the thread that does so."""
+        reads = [x for x in launch.parameters.reads if x.tensor is write.tensor.overwrites]
+        own = [x for x in launch.parameters.writes if x.tensor is write.tensor]
+        threads = launch.parameters.place if self._kernel.shows_its_threads else None
+        for read in reads:
+            if any(read.offset is x.offset for x in own) and read.mask is write.mask:
+                continue
+            if threads:
+                with suppress(Unknown):
+                    stored, storers = self._by_thread(write, launch)
+                    loaded, loaders = self._by_thread(read, launch)
+                    owner = dict(zip(stored.tolist(), storers.tolist(), strict=True))
+                    for element, loader in zip(loaded.tolist(), loaders.tolist(), strict=True):
+                        if (storer := owner.get(element, loader)) != loader:
+                            message = (
+                                f"thread {storer} may store {element} before {loader} reads it"
+                            )
+                            yield self._finding(
+                                "overtaken",
+                                read,
+                                message,
+                                not find(Lookup, [read.offset, write.offset]),
+                            )
+                            return
+            yield self._finding("overtaken", read, "it may be overwritten first", is_fault=False)
+
+    def _by_thread(self, access: Access, launch: Launch) -> tuple[np.ndarray, np.ndarray]:
+        """Some of the offsets that `access` touches, and the thread that touches each."""
+        assert launch.parameters.place
+        block, thread = launch.parameters.place
+        points = Points(
+            {*access.offset.free, *access.mask.free, block, thread}, self._ranges, _BUDGET
+        )
+        happens = points(access.mask)
+        return points(access.offset)[happens], (points(block) * launch.threads + points(thread))[
+            happens
+        ]
+
+    def _is_aimed(self, store: Access) -> Iterator[GuardFinding]:
+        """A write in place goes where its definition says, and leaves all else as it was."""
+        made = (write for launch in self._launches for write in launch.parameters.writes)
+        writes = [write for write in made if write.tensor is store.tensor]
+        spans = [self._ranges(x.offset) for x in self._kernel.stores if x.tensor is store.tensor]
+        steering = self._steering(store).keys()
+        with suppress(Unknown):
+            wanted, _ = self._offsets(store)
+            for write in writes:
+                first, last = self._ranges(write.offset)
+                wanted = wanted[(wanted < first) | (wanted > last)]
+            if wanted.size and not (writes and steering):
+                yield self._finding("unwritten", store, f"nothing stores to element {wanted[0]}")
+        for write in writes:
+            if not steering <= self._steering(write).keys():
+                yield self._finding(
+                    "indirect", store, "the indirect store is gone", len(spans) == 1
+                )
+            with suppress(Unknown):
+                offsets, _ = self._offsets(write)
+                for first, last in spans:
+                    offsets = offsets[(offsets < first) | (offsets > last)]
+                if offsets.size:
+                    message = f"the selection is gone: element {offsets[0]} is stored as well"
+                    yield self._finding("selection", store, message)
+        name = store.tensor.name
+        yield GuardFinding("unwritten", self._name, name, name, "an element may be left out", False)
 
     def _is_filled(self, store: Access) -> Iterator[GuardFinding]:
         size = self._ranges.value(store.tensor.size)

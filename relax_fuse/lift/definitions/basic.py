@@ -24,6 +24,7 @@ from relax_fuse.ir.index import (
     total,
     unravel,
 )
+from relax_fuse.ir.stage import Update, loop_indices
 from relax_fuse.ir.value import (
     FALSE,
     TRUE,
@@ -185,6 +186,11 @@ def _slice_scatter(call: Definition) -> None:
         return branch(all_of(tests), update, load(x, at))
 
     call.returns(body)
+    if at_most(ONE, step):
+        at = loop_indices((*x.shape[:axis], source.shape[axis], *x.shape[axis + 1 :]))
+        place = (*at[:axis], start + at[axis] * step, *at[axis + 1 :])
+        is_inside = less(place[axis], x.shape[axis])
+        call.returned_as(Update(x, at, place, cast(load(source, at), x.dtype), is_inside))
 
 
 def _reflected_pad(call: Definition) -> None:

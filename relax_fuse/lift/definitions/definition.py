@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tvm import tirx
@@ -13,7 +13,7 @@ from relax_fuse.ir.index import (
     ZERO,
     Index,
 )
-from relax_fuse.ir.stage import SourceOp, Stage, define
+from relax_fuse.ir.stage import SourceOp, Stage, Update, define
 from relax_fuse.ir.value import (
     Tensor,
     Value,
@@ -45,6 +45,10 @@ class Definition:
     def returns(self, *bodies: Callable[[Indices], Value]) -> None:
         for result, body in zip(self.results, bodies, strict=True):
             self.stages.append(define(result, body, self.source))
+
+    def returned_as(self, update: Update) -> None:
+        """Says that the result, already defined, is an operand with only some elements changed."""
+        self.stages[-1] = replace(self.stages[-1], update=update)
 
     def refusal(self, cause: str) -> UsageError:
         return UsageError(f"{self.source.result} = {self.source.name} {cause}")

@@ -1,7 +1,8 @@
 """scatter_elements, scatter_nd, index_put and the gradient of take, on one kind of kernel.
 
 Where updates collide, "update" keeps the last, as a loop would: the kernel finds the last update
-of each destination, and a gather fetches it. Reductions are atomic.
+of each destination, and a gather fetches it, unless the planner writes in place. Reductions are
+atomic.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ from collections.abc import Callable
 
 from relax_fuse.ir import dtypes
 from relax_fuse.ir.index import ONE, ZERO, Index, Var, as_index, product, ravel, unravel
-from relax_fuse.ir.stage import Scatter, loop_indices
+from relax_fuse.ir.stage import Scatter, Update, loop_indices
 from relax_fuse.ir.value import (
     FALSE,
     Tensor,
@@ -19,6 +20,7 @@ from relax_fuse.ir.value import (
     cast,
     const,
     index_value,
+    less,
     load,
     lookup,
     op,
@@ -83,6 +85,11 @@ def _scatter(
             return branch(op("le", const(0, dtype), entry), fetched, load(data, at))
 
         call.returns(body)
+        at = loop_indices((*entries, *trailing))
+        place = (*destination(at[: len(entries)]), *at[len(entries) :])
+        # An empty result has no row for an index to clamp to.
+        value, has_room = cast(update(at), data.dtype), less(ZERO, data.size)
+        call.returned_as(Update(data, at, place, value, has_room))
     elif combine == "mean":
         # As in PyTorch, the data counts as one term, and a mean of integers is rounded down.
         is_float = data.dtype in dtypes.FLOATS

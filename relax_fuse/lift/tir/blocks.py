@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -33,10 +33,12 @@ def lift(
     source: SourceOp,
     *,
     approximate: bool = False,
+    overwritten: Mapping[int, Tensor] | None = None,
 ) -> list[Stage]:
     """The stages by which `func`, called on `arguments`, defines `outputs`.
 
     A tensor whose dtype differs from its parameter's is cast on the way in or out.
+    `overwritten` has the outputs that are not arguments, by the position of the one they replace.
     """
     if func.attrs.get("tirx.is_scheduled"):
         raise NotLiftable("it is already scheduled")
@@ -44,6 +46,8 @@ def lift(
         raise NotLiftable("its call and its parameters differ in number")
     lifter = _Lifter(source, approximate)
     lifter.bind(func.params, arguments, outputs)
+    for at, new in (overwritten or {}).items():
+        lifter.overwrite(func.params[at], new)
     lifter.statement(func.body)
     if not all(tensor in lifter.stages for tensor in outputs):
         raise NotLiftable("it leaves an output unwritten")
@@ -78,6 +82,10 @@ class _Lifter:
         for param, argument in zip(params, arguments, strict=True):
             if isinstance(argument, Tensor) and self._shape(param) != argument.shape:
                 raise NotLiftable(f"the shape of {param.name} may differ from its argument's")
+
+    def overwrite(self, param: Any, new: Tensor) -> None:
+        """`param` holds its argument until it is written, and then `new`."""
+        self._unwritten[param] = new
 
     def statement(self, stmt: Any) -> None:
         if isinstance(stmt, tirx.SeqStmt):

@@ -1,0 +1,144 @@
+"""Of the entries of an update that name one place, only the last may be stored."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+
+from relax_fuse.ir import dtypes
+from relax_fuse.ir.axes import linear, size, spread, stride
+from relax_fuse.ir.conditions import all_of, any_of
+from relax_fuse.ir.index import ONE, Axis, Index, Role, Var, as_index, ravel
+from relax_fuse.ir.node import Node, Rewriter, find, postorder, substitute
+from relax_fuse.ir.stage import Scatter, SourceOp, Stage, Update, define, inline
+from relax_fuse.ir.value import (
+    FALSE,
+    TRUE,
+    IndexValue,
+    Load,
+    Lookup,
+    Op,
+    Tensor,
+    Value,
+    cast,
+    const,
+    index_value,
+    less,
+    load,
+    lookup,
+    op,
+)
+
+#: Up to this many entries are each compared with all the later ones, where they are stored.
+_FEW_ENTRIES = 16
+#: In nodes. What an index is computed from is followed only while it stays this small.
+_LONGEST_INDEX = 96
+
+
+class Collisions:
+    """`unsteady` tensors may change from one op to the next, so a read of one is never moved."""
+
+    def __init__(
+        self, stages: Mapping[Tensor, Stage], unsteady: Collection[Tensor], *, trap: bool
+    ) -> None:
+        self._stages, self._unsteady, self._trap = stages, unsteady, trap
+        self._tables: dict[tuple[object, ...], Tensor] = {}
+
+    def winners(self, update: Update, source: SourceOp) -> tuple[Value, list[Stage]]:
+        """Where an entry is the last to name its place, and the stages that this needs."""
+        place = [self._spelled_out(index) for index in update.place]
+        rivals, mask = self._rivals(update.axes, place)
+        if not rivals:
+            return mask, []
+        named = {at: x for at, x in enumerate(place) if not x.free.isdisjoint(rivals)}
+        if size(rivals).hi <= _FEW_ENTRIES and size(rivals).constant is not None:
+            return op("logical_and", mask, _is_last(rivals, list(named.values()))), []
+        # The table also needs the indices that tell apart the other axes of these.
+        reached = set(rivals)
+        for _ in update.axes:
+            reached.update(*(index.free for index in named.values()))
+            named = {at: x for at, x in enumerate(place) if not x.free.isdisjoint(reached)}
+        entries = [axis for axis in update.axes if axis in reached]
+        shape = tuple(update.base.shape[at] for at in named)
+        is_last, stages = self._is_in_table(entries, list(named.values()), shape, update, source)
+        return op("logical_and", mask, is_last), stages
+
+    def _spelled_out(self, index: Index) -> Index:
+        """`index`, unchecked, and in terms of what the integers that it loads are made of."""
+        while True:
+            stages = (self._stages.get(use.tensor) for use in find(Load, [index]))
+            producers = {stage.tensor: stage for stage in stages if stage and self._is_plain(stage)}
+            if (
+                not producers
+                or len(postorder([longer := inline(index, producers)])) > _LONGEST_INDEX
+            ):
+                return Rewriter(visit=_unchecked)(index)
+            index = longer
+
+    def _is_plain(self, stage: Stage) -> bool:
+        is_integral = stage.tensor.dtype in dtypes.INTEGERS and not isinstance(stage.body, Scatter)
+        is_steady = not any(x in self._unsteady for x in (stage.tensor, *stage.operands))
+        return is_integral and is_steady and not stage.reduction
+
+    def _rivals(self, axes: Sequence[Var], place: Sequence[Index]) -> tuple[list[Var], Value]:
+        """The axes along which places may repeat, and which entries win along the others."""
+        rivals = list(axes)
+        mask: Value = TRUE
+        for _ in axes:
+            for index in place:
+                if len(own := [axis for axis in rivals if axis in index.free]) != 1:
+                    continue
+                (axis,), step = own, stride(index, own[0])
+                if step is not None and (step.lo > 0 or step.hi < 0):
+                    rivals.remove(axis)
+                elif self._trap and isinstance(index, Lookup) and _counts_up(index.value, axis):
+                    # Only a negative index, which wraps, can meet a later one.
+                    is_last = less(axis.extent, axis + index.extent + 1)
+                    if is_last is TRUE or sum(axis in other.free for other in place) == 1:
+                        rivals.remove(axis)
+                        mask = op("logical_and", mask, is_last)
+        return rivals, mask
+
+    def _is_in_table(
+        self,
+        entries: list[Var],
+        place: list[Index],
+        shape: tuple[Index, ...],
+        update: Update,
+        source: SourceOp,
+    ) -> tuple[Value, list[Stage]]:
+        """A table has the last entry for each place. Updates with the same indices share one."""
+        dtype = "int32" if size(entries).hi < 2**31 else "int64"
+        number, offset = cast(index_value(linear(entries)), dtype), ravel(place, shape)
+        last = Scatter.intern("max", tuple(entries), const(-1, dtype), offset, number)
+        axes = tuple(Axis.intern(Role.ELEMENT, x.extent, at) for at, x in enumerate(entries))
+        named = substitute(offset, dict(zip(entries, axes, strict=True)))
+        is_steady = not any(use.tensor in self._unsteady for use in find(Load, [offset]))
+        key, stages = (named, axes, shape, None if is_steady else source), []
+        if key not in self._tables:
+            self._tables[key] = table = Tensor("last_entry", shape, dtype)
+            stages.append(define(table, lambda _: last, source))
+        return op("eq", load(self._tables[key], place, update.mask), number), stages
+
+
+def _is_last(rivals: list[Var], place: list[Index]) -> Value:
+    def is_beaten_by(entry: Index) -> Value:
+        theirs = (substitute(index, spread(entry, rivals)) for index in place)
+        pairs = zip(map(index_value, place), map(index_value, theirs), strict=True)
+        return all_of([less(linear(rivals), entry), *(op("eq", *pair) for pair in pairs)])
+
+    later = map(as_index, range(1, int(size(rivals).hi)))
+    return op("logical_not", any_of(map(is_beaten_by, later)))
+
+
+def _unchecked(node: Node) -> Node:
+    return lookup(node.value, node.extent, FALSE) if isinstance(node, Lookup) else node
+
+
+def _counts_up(value: Value, axis: Var) -> bool:
+    """Whether `value` is `axis` plus something that does not depend on it."""
+    while isinstance(value, Op) and value.name in ("add", "cast"):
+        varying = [arg for arg in value.args if axis in arg.free]
+        if len(varying) != 1 or value.dtype not in ("int32", "int64"):
+            return False
+        (value,) = varying
+    return isinstance(value, IndexValue) and stride(value.index, axis) is ONE

@@ -1,0 +1,153 @@
+"""Write-after-read order: whatever reads a tensor comes before the write that takes its storage.
+
+Stages are first put in that order, and grouping keeps to it. A reader that must still come later,
+since it needs the new values too, is given a copy of the old ones.
+"""
+
+from __future__ import annotations
+
+import heapq
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from relax_fuse.ir.index import Index
+from relax_fuse.ir.node import Node, Rewriter, find
+from relax_fuse.ir.stage import Stage, Write
+from relax_fuse.ir.value import Load, Lookup, Tensor, load
+from relax_fuse.kinds.kernel import Kernel
+from relax_fuse.kinds.pointwise import PointwiseKernel
+
+from .group import Group
+from .refusal import Refusal
+from .steps import Step
+
+
+def readers_first(stages: Sequence[Stage]) -> list[Stage]:
+    """Holds each write back until its base has been read, unless a reader needs the write."""
+    positions = {stage.result: at for at, stage in enumerate(stages)}
+    writes = {s.body.base: at for at, s in enumerate(stages) if isinstance(s.body, Write)}
+    followers: dict[int, list[int]] = defaultdict(list)
+    missing, unread = Counter[int](), Counter[int]()
+    for at, stage in enumerate(stages):
+        for operand in set(stage.operands):
+            if operand in positions:
+                followers[positions[operand]].append(at)
+                missing[at] += 1
+            if writes.get(operand, at) != at:
+                unread[writes[operand]] += 1
+    ready = [at for at in range(len(stages)) if not missing[at]]
+    held: set[int] = set()
+    order = []
+    while ready or held:
+        if ready and unread[ready[0]]:
+            held.add(heapq.heappop(ready))
+            continue
+        at = heapq.heappop(ready) if ready else min(held)
+        held.discard(at)
+        order.append(stages[at])
+        for write in (writes[x] for x in set(stages[at].operands) if writes.get(x, at) != at):
+            unread[write] -= 1
+            if write in held and not unread[write]:
+                held.remove(write)
+                heapq.heappush(ready, write)
+        for follower in followers[at]:
+            missing[follower] -= 1
+            if not missing[follower]:
+                heapq.heappush(ready, follower)
+    return order
+
+
+class Overwrites:
+    """The groups that write in place, among those placed so far. `x in` it if x is overwritten."""
+
+    def __init__(
+        self, current: Callable[[Group], Group], reach: Callable[[list[Group], Group], bool]
+    ) -> None:
+        self._current, self._reach = current, reach
+        self._writers: dict[Tensor, Group] = {}
+
+    def __contains__(self, tensor: Tensor) -> bool:
+        return tensor in self._writers
+
+    def note(self, stage: Stage, group: Group) -> None:
+        if isinstance(stage.body, Write):
+            self._writers[stage.body.base] = group
+
+    def writers_of(self, tensors: Iterable[Tensor]) -> set[Group]:
+        return {self._current(self._writers[x]) for x in tensors if x in self._writers}
+
+    def objection(self, stage: Stage, groups: Sequence[Group]) -> str | None:
+        """Why `groups` would read too late what `stage` reads."""
+        writers = self.writers_of(use.tensor for use in stage.loads)
+        if not writers:
+            return None
+        own = [group for group in groups if group in writers]
+        is_late = len(own) > 1 or any(self._reach(list(writers), group) for group in groups)
+        if is_late or not all(self._reads_own_elements(stage, group) for group in own):
+            return "it reads a tensor that is overwritten before the reader's kernel has ended"
+        return None
+
+    def _reads_own_elements(self, stage: Stage, group: Group) -> bool:
+        writes = find(Write, group.definitions.values())
+        loads = find(Load, map(stage.at, group.uses[stage.tensor]))
+        return group.kind.may_update and all(
+            _are_own(
+                [x for x in loads if x.tensor is base], [w.offset for w in writes if w.base is base]
+            )
+            for base in {write.base for write in writes}
+        )
+
+
+def _are_own(loads: Sequence[Load], stored: Sequence[Index]) -> bool:
+    """Whether each element that is read is read only by the thread that then stores it."""
+    may_repeat = any(index.free for index in find(Lookup, stored))
+    return all(use.offset in stored and not may_repeat for use in loads)
+
+
+def save_old_values(
+    steps: Sequence[Step], sources: Mapping[Tensor, Any]
+) -> tuple[list[Step], list[Refusal]]:
+    """Copies a tensor just before it is overwritten, if a kernel reads it too late."""
+    ordered, refusals = list(steps), []
+    kernels = {at: step for at, step in enumerate(steps) if isinstance(step, Kernel)}
+    writes = {base: at for at, kernel in kernels.items() for base in kernel.overwritten}
+    # One tensor from outside may be known under two descriptions.
+    by_source = {sources[base]: at for base, at in writes.items() if base in sources}
+    writes |= {x: by_source[expr] for x, expr in sources.items() if expr in by_source}
+    saved: dict[int, dict[Tensor, Tensor]] = defaultdict(dict)
+    for at, kernel in kernels.items() if writes else ():
+        copies = {}
+        for old in dict.fromkeys(use.tensor for use in kernel.loads if use.tensor in writes):
+            if writes[old] < at or (writes[old] == at and not _updates(kernel, old)):
+                copy = replace(old, name=f"{old.name}_saved", overwrites=None)
+                copies[old] = saved[writes[old]].setdefault(old, copy)
+                reason = f"{old.name} is copied, as its old values are read after it is overwritten"
+                ops = dict.fromkeys([kernels[writes[old]].ops[-1], kernel.ops[-1]])
+                refusals.append(Refusal(tuple(ops), reason))
+        ordered[at] = _reading(kernel, copies) if copies else kernel
+    return [
+        step
+        for at, original in enumerate(ordered)
+        for step in (*(_saving(*pair, kernels[at]) for pair in saved[at].items()), original)
+    ], refusals
+
+
+def _updates(kernel: Kernel, old: Tensor) -> bool:
+    stored = [store.offset for store in kernel.stores if store.tensor.overwrites is old]
+    return kernel.may_update and _are_own([x for x in kernel.loads if x.tensor is old], stored)
+
+
+def _reading(kernel: Kernel, copies: Mapping[Tensor, Tensor]) -> Kernel:
+    def visit(node: Node) -> Node:
+        if isinstance(node, Load) and node.tensor in copies:
+            return load(copies[node.tensor], node.indices, node.mask)
+        return node
+
+    return kernel.rewritten(Rewriter(visit=visit))
+
+
+def _saving(old: Tensor, copy: Tensor, writer: Kernel) -> Kernel:
+    kernel = PointwiseKernel.filling(copy, lambda at: load(old, [at]))
+    return replace(kernel, ops=(replace(writer.ops[-1], name="copy"),))

@@ -1,0 +1,115 @@
+"""Says where a function's lifted tensors lie, if any is written in place."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from tvm import relax
+
+from relax_fuse.bridge.writes import Writes
+from relax_fuse.ir.stage import Stage, Write
+from relax_fuse.ir.value import Tensor
+from relax_fuse.lift.bindings import BindingLifter, Lifted
+
+from .updates import Surroundings, write_in_place
+from .views import live_stages
+
+#: A binding, and None if it stays as it is.
+Lifting = tuple[relax.Binding, Lifted | None]
+
+_GIVE_FRESH_TENSORS = ("relax.call_tir", "relax.call_dps_packed")
+
+
+@dataclass(frozen=True)
+class Storage:
+    steps: Sequence[Lifting]
+    #: The version of a parameter that each of these is.
+    homes: Mapping[Tensor, Tensor] = field(default_factory=dict)
+    #: These share their storage with no view.
+    pinned: Collection[Tensor] = ()
+
+
+def plan_storage(
+    steps: Sequence[Lifting],
+    result: relax.Expr,
+    params: Sequence[relax.Var],
+    lifter: BindingLifter,
+    writes: Writes,
+    *,
+    fuse: bool,
+    trap: bool,
+) -> Storage:
+    stages = [stage for _, lifted in steps if lifted for stage in lifted.stages]
+    finals = _finals(steps, {tensor for param in params for tensor in lifter.tensors_of(param)})
+    if not finals and not any(stage.update for stage in stages):
+        return Storage(steps)
+    handed, returned = _handed(steps, lifter, writes), _tensors_in(result, lifter)
+    fresh = {
+        tensor
+        for binding, lifted in steps
+        if not lifted
+        and not writes.may_retain(binding)
+        and binding.value.op.name in _GIVE_FRESH_TENSORS
+        for tensor in lifter.tensors_of(binding.var)
+    }
+    around = Surroundings(finals, handed, returned, fresh)
+    writing = write_in_place(stages, around, fuse=fuse, trap=trap)
+    if not writing.stages and not finals:
+        return Storage(steps)
+    stages = [new for stage in stages for new in writing.stages.get(stage, [stage])]
+    wanted = {writing.homes.get(tensor, tensor) for tensor in (*handed, *returned, *finals)}
+    live = set(live_stages(stages, {*wanted, *handed}))
+
+    def rewritten(lifted: Lifted) -> Lifted:
+        parts = (
+            new
+            for x in lifted.parts
+            for new in (writing.stages.get(x, [x]) if isinstance(x, Stage) else [x])
+        )
+        return replace(lifted, parts=[x for x in parts if not isinstance(x, Stage) or x in live])
+
+    pinned = {stage.body.base for stage in live if isinstance(stage.body, Write)}
+    # What outlives the call, or meets an op that may write, must not be a view of a parameter.
+    pinned |= {version for tensor, version in writing.homes.items() if tensor in handed}
+    pinned |= {
+        x for x in (*returned, *handed) if finals and (x in returned or handed[x] == math.inf)
+    }
+    return Storage(
+        [(x, lifted and rewritten(lifted)) for x, lifted in steps], writing.homes, pinned
+    )
+
+
+def _finals(steps: Sequence[Lifting], params: Collection[Tensor]) -> dict[Tensor, Tensor]:
+    """The last result of each chain of in-place calls that starts at a parameter, with that."""
+    finals = {param: param for param in params}
+    for _, lifted in steps:
+        for new, old in lifted.replaced.items() if lifted else ():
+            if old in finals:
+                finals[new] = finals.pop(old)
+    return {final: param for final, param in finals.items() if final is not param}
+
+
+def _handed(steps: Sequence[Lifting], lifter: BindingLifter, writes: Writes) -> dict[Tensor, float]:
+    handed: dict[Tensor, float] = {}
+    for position, (binding, lifted) in enumerate(steps):
+        if lifted:
+            # A collective may read its source as late as its result's reader.
+            tensors = [
+                x for part in lifted.parts if not isinstance(part, Stage) for x in part.inputs
+            ]
+            last = math.inf
+        else:
+            tensors = _tensors_in(binding.value, lifter)
+            last = (
+                math.inf
+                if writes.may_retain(binding) or writes.has_effects(binding.value)
+                else position
+            )
+        handed |= {tensor: max(handed.get(tensor, 0), last) for tensor in tensors}
+    return handed
+
+
+def _tensors_in(expr: relax.Expr, lifter: BindingLifter) -> list[Tensor]:
+    return [tensor for var in relax.analysis.free_vars(expr) for tensor in lifter.tensors_of(var)]
