@@ -10,7 +10,7 @@ from .reference.trees import leaves
 
 
 def is_product(step: Step) -> bool:
-    return step.op.endswith("matmul") or step.op.startswith("nn.conv")
+    return step.op.endswith(("matmul", "einsum")) or step.op.startswith("nn.conv")
 
 
 def computable(

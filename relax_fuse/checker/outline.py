@@ -11,6 +11,7 @@ from tvm import s_tir, tirx
 
 from relax_fuse.errors import UsageError
 
+from .reference.einsum import Subscripts
 from .reference.interpreter import Interpreter, Step
 from .reference.registry import Kind
 from .reference.trees import leaves
@@ -82,6 +83,9 @@ def _terms(step: Step) -> int:
         return sum(math.prod(int(n) for n in ns if isinstance(n, tirx.IntImm)) for ns in extents)
     if step.op.endswith("matmul"):
         return step.result.value.size * step.operands[0].shape[-1]
+    if step.op == "einsum":
+        shapes = [x.shape for x in leaves(step.operands)]
+        return step.result.value.size * Subscripts.of(step.attrs.subscripts, shapes).terms
     if step.op.startswith("nn.conv"):
         return step.result.value.size * step.operands[1].value.size // _channels(step)
     if step.op.startswith("nn.attention"):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support.attention import CASES, attention, causal, hidden, op, places, qkv, within_lengths
 from support.faults import planted
-from support.graphs import module
+from support.graphs import bind, module
 from tvm import relax
 
 from relax_fuse.checker import check
@@ -99,6 +99,27 @@ def test_a_visible_nan_must_show(name, operand):
     swallowed = evaluate(mod, [*inputs, mask])
     inputs[operand][0, 0, USED - 1 :] = np.nan
     assert not is_accepted(mod, [*inputs, mask], swallowed)
+
+
+@pytest.mark.parametrize("statistic", ["peak", "log-sum-exp"])
+@pytest.mark.parametrize("has_product", [True, False])
+def test_a_rows_statistics_leave_out_what_its_product_does(statistic, has_product):
+    def build(q, k, v, mask):
+        scores = bind(op.matmul(q, op.permute_dims(k, [0, 1, 3, 2]), out_dtype="float32") + mask)
+        peak = bind(op.max(scores, -1, True))
+        terms = bind(op.exp(scores - peak))
+        if has_product:
+            bind(op.matmul(op.astype(terms, "float16"), v))
+        return peak if statistic == "peak" else op.log(op.sum(terms, -1, True)) + peak
+
+    inputs = [*qkv(5, KEYS, 8, heads=1), additive(-np.inf)]
+    mod = module(build, *inputs)
+    clean = evaluate(mod, inputs)
+    inputs[1][0, 0, USED] = np.nan
+    assert is_accepted(mod, inputs, clean) == has_product
+    assert not is_accepted(mod, inputs, clean + np.float32(0.01))
+    inputs[1][0, 0, USED - 1] = np.nan
+    assert not is_accepted(mod, inputs, clean)
 
 
 @pytest.mark.parametrize("mix", [op.matmul, lambda w, v: op.einsum([w, v], "qk,kd->qd")])

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support.graphs import bind, module, uniform
 from support.reference import accepts
-from tvm import relax
+from tvm import relax, topi
 
 from relax_fuse.checker.compare import compare
 from relax_fuse.checker.inputs import make_inputs
@@ -123,3 +123,32 @@ def test_the_bounds_of_a_product_allow_a_factor_that_rounds_down():
     x = np.array([[1, 3 * 2**-11], [0.75, 0]], "float16")
     bounds = enclose(module(lambda x: op.prod(op.sum(x, 1)), x), [x])
     assert bounds.lo <= np.float16(0.75 * (1 + 2**-10)) < bounds.value
+
+
+def test_a_product_may_reach_zero_before_it_meets_an_infinity():
+    x = np.float32([[1e-30, INF, 1e-30], [1e-3, INF, 1e-3]])
+    assert accepts(lambda x: op.prod(x, 1), [x], np.float32([NAN, INF]))
+    assert not accepts(lambda x: op.prod(x, 1), [x], np.float32([INF, NAN]))
+
+
+@pytest.mark.parametrize("special", [NAN, INF, 1])
+def test_what_may_be_anything_stays_so_through_tir(special):
+    x = np.float32([[1e30, 1e30, 1e-30, special], [1, 2, 1, 1]])
+
+    def graph(x):
+        product = bind(op.prod(x, 1))
+        return relax.BlockBuilder.current().emit_te(topi.negative, product)
+
+    for first in (NAN, -INF, -1e30):
+        assert accepts(graph, [x], np.float32([first, -2]))
+    assert not accepts(graph, [x], np.float32([NAN, NAN]))
+
+
+def test_einsum_adds_up_as_a_matmul_does_and_forms_every_term():
+    a, b = uniform(4, 512, dtype="float16"), uniform(3, 512, dtype="float16")
+    terms = a[:, None].astype("float32") * b
+    narrow = np.add.accumulate(terms.astype("float16"), -1)[..., -1]
+    for result, is_right in ((terms.sum(-1).astype("float16"), True), (narrow, False)):
+        assert accepts(lambda *xs: op.einsum(xs, "ik,jk"), [a, b], result) == is_right
+    inputs = [np.float32([2, -1]), np.float32([INF, 3])]
+    assert accepts(lambda *xs: op.einsum(xs, "i,j->j"), inputs, np.float32([NAN, 3]))

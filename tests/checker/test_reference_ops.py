@@ -151,7 +151,7 @@ FAMILIES = {
         lambda *a: (nn.attention(*a), nn.attention(*a, causal_mask="TopLeft")),
         *[f32(2, 3, 2, 4)] * 3,
     ),
-    "without a rule": (lambda x, w: op.einsum([op.exp(x), w], "abc,dbe->ace"), X, f32(2, 4, 3)),
+    "einsum": (lambda x, w: op.einsum([op.exp(x), w], "abc,dbe->ace"), X, f32(2, 4, 3)),
     "windows": (
         lambda x, w: (nn.conv1d(op.exp(x), w, padding=1), nn.max_pool1d(x, 2), nn.avg_pool1d(x, 3)),
         X,

@@ -117,7 +117,7 @@ def moved_roundings(
 
     Such a kernel rounds exp(s - m) for a running maximum m, adds up in float32, and divides last.
     """
-    if product.op != "matmul" or product.is_inner:
+    if product.op not in ("matmul", "einsum") or product.prim_func or product.is_inner:
         return set()
 
     def back(x: Bounded, ends: tuple[str, ...], depth: int = 8) -> list[Step]:
@@ -138,7 +138,7 @@ def moved_roundings(
         return steps + [later for s in steps for later in ahead(s.result, through)]
 
     moved: list[Step] = []
-    for path in filter(None, (back(x, ("nn.softmax", "exp")) for x in product.operands)):
+    for path in filter(None, (back(x, ("nn.softmax", "exp")) for x in leaves(product.operands))):
         if path[0].op == "exp":
             sums = [s for each in path for s in ahead(each.result, ("astype", "sum"))]
             if not any(s.op == "sum" for s in sums):

@@ -4,26 +4,29 @@ The graph's ops let a NaN through a mask, as NaN + -inf or as 0 * NaN. A kernel 
 and both products may leave such a key out, so either result is right.
 """
 
-from collections.abc import Callable, Container, Mapping
+from collections import deque
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from .bounds import Array, Bounded, is_float, rearrange
 from .steps import Step
-from .trees import leaves
+from .trees import leaves, with_leaves
 
 Compute = Callable[[tuple[Any, ...]], Any]
+Rule = Callable[[Compute], Compute]
 
 # A term of a score that is at most this, about the least float16, is a mask.
 _FAINT = -65000.0
+_STATISTICS = ("max", "sum", "mean")
 _MASKINGS = ("where", "add", "multiply")
 # No kernel has more steps than this between its two products.
 _MOST_STEPS = 128
 
 
 def _is_product(step: Step) -> bool:
-    is_einsum = step.op.startswith("einsum") and len(step.operands) == 2
+    is_einsum = step.op.startswith("einsum") and len(leaves(step.operands)) == 2
     return (step.op == "matmul" or is_einsum) and is_float(leaves(step.result)[0].dtype)
 
 
@@ -44,13 +47,44 @@ def _since_scores(
 
 
 def hiding_rules(
+    step: Step,
+    producers: Mapping[Bounded, Step],
+    readers: Mapping[Bounded, Sequence[Step]],
+    order: Mapping[Step, int],
+    known: Container[Bounded],
+) -> dict[Step, Rule]:
+    """How to change steps, if `step` is the second product of attention, or one of its statistics.
+
+    A row's peak and its total, and so its log-sum-exp, are of the keys that the product weighs.
+    """
+    rules = _weighing_rules(step, producers, order, known)
+    if not rules and step.op in _STATISTICS and step.prim_func is None:
+        for scores in _since_scores(step.operands[0], producers, known)[1]:
+            for later in _until_products(scores.result, readers):
+                rules |= _weighing_rules(later, producers, order, known)
+    return rules
+
+
+def _until_products(scores: Bounded, readers: Mapping[Bounded, Sequence[Step]]) -> list[Step]:
+    """The steps that follow from `scores`, up to and with the next products."""
+    after: dict[Step, None] = {}
+    waiting = deque(readers.get(scores, ()))
+    while waiting and len(after) < _MOST_STEPS:
+        if (step := waiting.popleft()) not in after:
+            after[step] = None
+            results = () if _is_product(step) else leaves(step.result)
+            waiting += (reader for x in results for reader in readers.get(x, ()))
+    return list(after)
+
+
+def _weighing_rules(
     product: Step,
     producers: Mapping[Bounded, Step],
     order: Mapping[Step, int],
     known: Container[Bounded],
-) -> dict[Step, Callable[[Compute], Compute]]:
-    """How to change steps, if `product` weighs values by masked scores that were never stored."""
-    weighings: list[tuple[Step, int, Callable[[Compute], Compute]]] = []
+) -> dict[Step, Rule]:
+    """None at all, unless `product` weighs values by masked scores that were never stored."""
+    weighings: list[tuple[Step, int, Rule]] = []
     if _is_product(product):
         weighings = [(product, 0, _over_visible_keys)]
     elif product.op == "sum" and product.prim_func is None and product.operands[0] not in known:
@@ -59,7 +93,8 @@ def hiding_rules(
         if terms and terms.op == "multiply" and len(leaves(terms.operands)) == 2:
             weighings = [(terms, at, _as_gate(at)) for at in range(2)]
     for step, at, rule in weighings:
-        if (rules := _masking_rules(step.operands[at], producers, order, known)) is not None:
+        weights = leaves(step.operands)[at]
+        if (rules := _masking_rules(weights, producers, order, known)) is not None:
             return {**rules, step: rule}
     return {}
 
@@ -69,11 +104,11 @@ def _masking_rules(
     producers: Mapping[Bounded, Step],
     order: Mapping[Step, int],
     known: Container[Bounded],
-) -> dict[Step, Callable[[Compute], Compute]] | None:
+) -> dict[Step, Rule] | None:
     """For the steps from scores to `weights`, or None if there is no mask among them."""
     between, scores = _since_scores(weights, producers, known)
     scored = {step.result for step in scores}
-    rules: dict[Step, Callable[[Compute], Compute]] = {}
+    rules: dict[Step, Rule] = {}
     has_mask = False
     for step in sorted(between, key=order.__getitem__):
         operands = leaves(step.operands)
@@ -106,7 +141,7 @@ def _as_select(add: Compute) -> Compute:
     return compute
 
 
-def _as_gate(at: int) -> Callable[[Compute], Compute]:
+def _as_gate(at: int) -> Rule:
     def gated(multiply: Compute) -> Compute:
         def compute(operands: tuple[Any, ...]) -> Any:
             gate = operands[at]
@@ -119,20 +154,20 @@ def _as_gate(at: int) -> Callable[[Compute], Compute]:
 
 def _over_visible_keys(multiply: Compute) -> Compute:
     def compute(operands: tuple[Any, ...]) -> Any:
-        weights, values = operands
+        weights, values = leaves(operands)
         if np.isfinite(values.value).all():
             return multiply(operands)
 
         def meet(*marks: Array) -> Array:
             """Which sums have a term whose weight and value are both marked."""
-            ones = map(Bounded.exactly, marks, (x.dtype for x in operands))
-            return np.asarray(multiply(tuple(ones)).value > 0)
+            ones = map(Bounded.exactly, marks, (weights.dtype, values.dtype))
+            return np.asarray(multiply(with_leaves(operands, ones)).value > 0)
 
         is_visible = (weights.lo != 0) | (weights.hi != 0)
         is_nan = meet(is_visible, np.isnan(values.value) & ~values.unbounded)
         up, down = (meet(is_visible, values.value == end) for end in (np.inf, -np.inf))
         rest = np.where(is_nan, np.nan, np.where(up, np.inf, 0) + np.where(down, -np.inf, 0))
-        clean = multiply((weights, _cleared(values, np.array(True))))
+        clean = multiply(with_leaves(operands, iter((weights, _cleared(values, np.array(True))))))
         result = clean.map(lambda x: np.where(rest == 0, x, x + rest))
         # An infinity takes the sign of its weight, or is NaN if that may be zero.
         is_open = meet(is_visible & (weights.lo <= 0), np.isinf(values.value))

@@ -15,6 +15,7 @@ from relax_fuse.errors import UsageError
 
 from . import (  # noqa: F401 (they add rules)
     attention,
+    einsum,
     functions,
     indexing,
     losses,
@@ -242,7 +243,7 @@ class Interpreter:
                 operands = with_all_ranks(op, call.attrs, operands, is_unknown)
             if op not in RULES:
                 return self._legalised(call, operands, name)
-            is_fp8 = all(map(self._is_fp8, operands[:2]))
+            is_fp8 = all(map(self._is_fp8, leaves(operands)[:2]))
             rule, site = RULES[op], Site(call.attrs, symbols.dtype_of(call.ty), is_fp8)
             kind, compute = rule.kind, lambda operands: rule.compute(site, *operands)
         step = Step(op, name, self._function, call.attrs, kind, operands, None, compute, prim_func)

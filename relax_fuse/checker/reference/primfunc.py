@@ -24,7 +24,9 @@ from .plain_tir import calls_of, defined, serial, with_infinite_starts
 _WIDTH_DEPENDENT = ("reinterpret", "call_extern", "call_pure_extern", "call_packed", "access_ptr")
 # They apply algebra that holds only of real numbers, such as x * 0 = 0.
 _SIMPLIFIERS = ("tirx.StmtSimplify", "s_tir.StmtSimplify")
-_TRIALS = 6
+# What an element that may be anything is, in each trial.
+_ANYTHING = (-np.inf, np.inf, np.nan, 0.0, 1.0, -1.0)
+_TRIALS = len(_ANYTHING)
 
 
 def loads_in(expr: Any) -> list[Any]:
@@ -95,7 +97,7 @@ class OpaqueFunction(ABC):
                 for k, x in enumerate(operands):
                     if isinstance(x, Bounded) and x in radii:
                         signs = rng.choice([-1, 1], x.shape) if trial > 1 else 2 * trial - 1
-                        nudged[k] = np.where(radii[x] > 0, x.value + signs * radii[x], x.value)
+                        nudged[k] = _nudged(x, signs * radii[x], trial)
                 for k, result in enumerate(self._run(True, operands, nudged, outputs)):
                     moved[k] = np.maximum(moved[k], _distance(result, centers[k]))
             return moved
@@ -170,6 +172,12 @@ def cpu_function(func: tirx.PrimFunc) -> CpuFunction:
     return _cpu_function(tvm_ffi.StructuralKey(func))
 
 
+def _nudged(x: Bounded, change: Array, trial: int) -> Array:
+    """No sum leads away from an infinity or a NaN, so an infinite `change` goes to a bound."""
+    end = np.where(x.unbounded, _ANYTHING[trial], np.where(change > 0, x.hi, x.lo))
+    return np.where(np.isinf(change), end, np.where(change == 0, x.value, x.value + change))
+
+
 def _unlike_zero(x: Bounded) -> Array:
     return np.full_like(x.value, np.nan if is_float(x.dtype) else limits(x.dtype)[1])
 
@@ -194,6 +202,6 @@ def _estimate(
     excess = _distance(written, center) / unit
     error = 2 * inherited + unit * (2 + 2 * excess[np.isfinite(excess)].max(initial=0))
     result = between(center, center, center, dtype).widened(error, function_error(dtype))
-    # A NaN that a nudge takes away, as from 0 * inf, is in doubt too.
-    is_open = np.where(np.isnan(center), np.isinf(inherited), np.isinf(error) & np.isfinite(center))
+    # An infinity or a NaN that a nudge takes away, as from 0 * inf, is in doubt too.
+    is_open = np.isinf(np.where(np.isfinite(center), error, inherited))
     return result.including(written).anything_where(is_open)

@@ -10,7 +10,16 @@ import numpy as np
 
 from . import functions
 from .arithmetic import cast, divide, square, subtract
-from .bounds import FLOAT32_MAX, FLOAT32_TINY, Array, Bounded, epsilon, is_float, wide_epsilon
+from .bounds import (
+    FLOAT32_MAX,
+    FLOAT32_TINY,
+    Array,
+    Bounded,
+    epsilon,
+    float_info,
+    is_float,
+    wide_epsilon,
+)
 from .movement import axes_of, axis_of
 from .registry import Kind, Site, rule
 
@@ -99,6 +108,10 @@ def _multiply_up(fold: Callable[[Array], Any], x: Bounded, terms: Any, eps: floa
     scan = eps > wide_epsilon(x.dtype)
     error = error + peak * (terms * functions.underflow(x.dtype) if scan else FLOAT32_TINY)
     unsure = ~np.isfinite(product.value) & (fold(~x.uncertain) == 0)
+    # Or it may reach zero before it meets an infinity.
+    trough = fold(np.minimum(np.abs(x.value), 1))
+    least = float(float_info(x.dtype).tiny) if scan else FLOAT32_TINY
+    unsure |= (fold(np.isfinite(x.value)) == 0) & (trough < least) & (fold(x.value == x.value) > 0)
     return product.widened(error).anything_where(
         (peak > FLOAT32_MAX) | unsure | (fold(~x.unbounded) == 0)
     )

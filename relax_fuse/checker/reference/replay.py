@@ -11,7 +11,7 @@ import numpy as np
 from .attention import moved_roundings, rounded_anywhere
 from .bounds import Array, Bounded, epsilon, is_float
 from .collectives import with_all_ranks
-from .hidden_keys import Compute, hiding_rules
+from .hidden_keys import Rule, hiding_rules
 from .registry import Kind
 from .sampling import with_samples
 from .selections import (
@@ -148,7 +148,7 @@ class Replay:
         self._compounded: set[Bounded] = set()
         self._sampler: Replay | None = None
         self._hiding, self._has_met_nan = hiding, False
-        self._rules: dict[Step, Callable[[Compute], Compute]] = {}
+        self._rules: dict[Step, Rule] = {}
 
     def bounds(self, x: Bounded, selection: Selection | None = None) -> Bounded:
         """The worst-case bounds of `x`, or of a part of it."""
@@ -241,7 +241,9 @@ class Replay:
             demand = demand_of(step, value, wanted[value] if step.is_deferred else whole(value))
             if self._hiding:
                 steps = self._steps
-                self._rules |= hiding_rules(step, steps.producers, steps.order, self._known)
+                self._rules |= hiding_rules(
+                    step, steps.producers, steps.readers, steps.order, self._known
+                )
             if rule := self._rules.get(step):
                 demand = replace(demand, compute=rule(demand.compute))
             plan.append((value, demand))
@@ -314,7 +316,7 @@ class Replay:
             outcome = rounded_anywhere(outcome, unrounded) if is_loose else outcome
         if self._rng is not None:
             outcome = with_samples(outcome, demand.compute, operands, step.kind, self._rng)
-        if step.kind.sums and not self._has_met_nan:
+        if (step.kind.sums or step.op == "max") and not self._has_met_nan:
             self._has_met_nan = any(np.isnan(y.value).any() for y in leaves(outcome))
         self._keep(results, leaves(outcome), demand.result)
 
