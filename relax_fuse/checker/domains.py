@@ -15,6 +15,7 @@ import numpy as np
 
 from .outline import Outline
 from .reference.bounds import Bounded, is_float, limits
+from .reference.einsum import Subscripts
 from .reference.interpreter import Step
 from .reference.numpy_ops import NUMPY_OPS
 from .reference.primfunc import loads_in
@@ -221,6 +222,8 @@ def _pass_spans(analysis: _Analysis, step: Step, carried: list[Bounded]) -> None
 
 
 def _pass_needs(analysis: _Analysis, step: Step, carried: list[Bounded]) -> None:
+    if step.op in ("argmax", "argmin", "argsort"):
+        return  # No value can keep its place distinct, or away from zero.
     copies = step.kind is Kind.MOVE or step.op == "astype"
     # A weight that TIR makes from integers is kept small through its scales.
     unpacks = any("int" in x.dtype for x in carried)
@@ -282,6 +285,10 @@ def _own_needs(analysis: _Analysis, step: Step) -> None:
     elif step.op in ("matmul", "moe.grouped_matmul", "moe.masked_matmul"):
         weight = analysis.of(step.operands[1])
         weight.fan_in = max(weight.fan_in, step.operands[0].shape[-1])
+    elif step.op == "einsum" and len(factors := leaves(step.operands)) > 1:
+        terms = Subscripts.of(step.attrs.subscripts, [x.shape for x in factors]).terms
+        weight = analysis.of(factors[-1])
+        weight.fan_in = max(weight.fan_in, terms)
     elif step.op.startswith("nn.conv"):
         weight = step.operands[1]
         axes = zip(str(step.attrs.kernel_layout), weight.shape, strict=False)

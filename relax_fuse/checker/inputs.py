@@ -85,7 +85,7 @@ def _indices(rng: np.random.Generator, least: Array, greatest: Array) -> Array:
 
 
 def _integers(
-    rng: np.random.Generator, shape: tuple[int, ...], domain: Domain, dtype: str
+    rng: np.random.Generator, shape: tuple[int, ...], domain: Domain, dtype: str, evenly: bool
 ) -> Array:
     span = domain.span or domain.among or _PLAIN_INTEGERS
     # Elements that no index op reads have no limits of their own.
@@ -97,13 +97,17 @@ def _integers(
     if Need.POSITIVE in domain.needs and domain.span is None:
         least = np.maximum(least, 1)
     least, greatest = (np.broadcast_to(end, shape) for end in (least, np.maximum(least, greatest)))
-    if domain.span is not None:
-        return (_distinct if Need.DISTINCT in domain.needs else _indices)(rng, least, greatest)
+    if domain.span is not None and Need.DISTINCT in domain.needs:
+        return _distinct(rng, least, greatest)
+    if domain.span is not None and not evenly:
+        return _indices(rng, least, greatest)
     values = rng.integers(least, greatest, shape, endpoint=True)
-    return np.where(values == 0, 7, values) if Need.NOT_ZERO in domain.needs else values
+    refuses_zero = Need.NOT_ZERO in domain.needs and domain.span is None
+    return np.where(values == 0, 7, values) if refuses_zero else values
 
 
-def fill(rng: np.random.Generator, like: Bounded, domain: Domain) -> Array:
+def fill(rng: np.random.Generator, like: Bounded, domain: Domain, evenly: bool = False) -> Array:
+    """With `evenly`, all valid indices are equally likely, so that a lone one differs each time."""
     if not like.value.size:
         return np.zeros(like.shape, like.dtype)
     if like.dtype == "bool" and like.value.size == 1:
@@ -113,7 +117,7 @@ def fill(rng: np.random.Generator, like: Bounded, domain: Domain) -> Array:
     elif is_float(like.dtype) and domain.span is None:
         values = _reals(rng, like.shape, domain, like.dtype)
     else:
-        values = _integers(rng, like.shape, domain, like.dtype)
+        values = _integers(rng, like.shape, domain, like.dtype, evenly)
     return np.asarray(values).astype(like.dtype)
 
 

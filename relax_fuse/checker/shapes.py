@@ -20,10 +20,20 @@ from .reference.bounds import Bounded
 _SIZES = ((37, 5, 3, 7, 2), (1,), (130, 2, 8, 3))
 # For graphs that slide a window, that divide an extent, or that need two to be equal.
 _FALLBACK_SIZES = ((11, 19, 13, 17), (8,), (64,), (12,), (128,), (2,))
-# Kernels have variants for extents that are whole vectors, or whole tiles.
-_ALIGNED_SIZES = ((72, 16, 24, 8), (128, 64), (16, 8))
+# Kernels have variants for extents that are whole tiles, or whole vectors of 8, 4 or 2 elements,
+# and for how many of those there are. Of each, the first that is valid and cheap is taken.
+_ALIGNED_SIZES = (
+    ((128, 64), (64,)),
+    ((32, 16), (16,)),
+    ((8,),),
+    ((72, 24, 40, 8), (24, 8)),
+    ((20, 12, 4),),
+    ((2, 6),),
+)
 # Past two tiles, a block of threads, a row held in registers, a wave of tiles, and 16 bits.
 _LONG_SIZES = (261, 1031, 4133, 17029, 70001)
+# Up to this one, each is also rounded up to whole tiles.
+_LONGEST_ALIGNED = 4133
 # For the other symbols meanwhile.
 _SHORT_SIZES = ((3, 2), (9, 7))
 # Divisible by whatever a graph is likely to divide an extent by.
@@ -179,8 +189,9 @@ def further_sizes(
                 return sizes, traced
         return None
 
-    if ranges and (aligned := first_that_suits(*map(cycled, _ALIGNED_SIZES))):
-        yield aligned
+    for patterns in _ALIGNED_SIZES if ranges else ():
+        if aligned := first_that_suits(*map(cycled, patterns)):
+            yield aligned
     growing = list(ranges)
     for size in _LONG_SIZES:
         whole = -(-size // _ROUND_SIZE) * _ROUND_SIZE
@@ -190,6 +201,12 @@ def further_sizes(
                 yield found
             else:
                 growing.remove(name)
+            if (
+                found
+                and size <= _LONGEST_ALIGNED
+                and (found := first_that_suits(cycled([8]) | {name: whole}))
+            ):
+                yield found
 
 
 def _within(size: int, least: int, most: float) -> int:

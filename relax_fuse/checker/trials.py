@@ -22,6 +22,10 @@ _EMULATOR_BUDGET = 10**8
 # What all aimed values may cost, in the same unit. With a GPU only the reference takes time.
 _BUDGET, _GPU_FACTOR, _SHARE_OF_A_SIZE = 2**24, 4, 1 / 8
 _WORK_PER_OP = 2000
+# Idle threads are a guess at the worst schedule, so they alone leave a graph this many runs.
+_FEWEST_RUNS = 12
+# Of the inputs that are mixed at random: the most, and the most as a share of the runs.
+_MIXTURES, _SHARE_OF_MIXTURES = 32, 1 / 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,7 +91,10 @@ def aimed_trials(
         return work + _WORK_PER_OP * (len(traced.steps) + 1)
 
     first, tried = plain[0], [trial.sizes for trial in plain]
-    search = Search(mod, first.outline, first.inputs, seed, int(budget // cost(first.outline)))
+    unpadded = budget / (first.outline.work + _WORK_PER_OP * (len(first.outline.steps) + 1))
+    runs = max(budget / cost(first.outline), min(aim * _FEWEST_RUNS, unpadded))
+    mixed = min(aim * _MIXTURES, runs * _SHARE_OF_MIXTURES)
+    search = Search(mod, first.outline, first.inputs, seed, int(runs), int(mixed))
     aimed = [replace(first, inputs=inputs, aim=name) for name, inputs in search]
     further = shapes.further_sizes(
         mod, sizes or {}, first.sizes, lambda traced: cost(traced) <= budget * _SHARE_OF_A_SIZE

@@ -112,21 +112,52 @@ FAULTS = {
         lambda x: op.astype(op.astype(x + x, "float16"), "bfloat16"),
         ((8, 32), "bfloat16"),
     ),
+    "maximum from 0, as a scatter's index": (
+        lambda x, y: op.scatter_elements(x, op.argmax(y, 1, True), op.sum(x, 1, True), 1),
+        lambda x, y: op.scatter_elements(x, op.argmax(nn.relu(y), 1, True), op.sum(x, 1, True), 1),
+        *(X, X),
+    ),
+    "a lone index": (
+        lambda x, i: op.take(x, i, 0),
+        lambda x, i: op.take(x, op.minimum(i, i64(4)), 0),
+        *(X, ((), "int64")),
+    ),
     "past a block": (op.sum, lambda x: first(1024, x, 0), (("n", 4), "float32")),
     "the second symbol": (op.sum, lambda x: first(256, x, 1), (("b", "n"), "float32")),
 }
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+# These take more than the budget of `assert_fused`.
+SUBTLE_FAULTS = {
+    "threshold of a sum": (
+        lambda x: op.sum(x) < c(0.5),
+        lambda x: op.sum(x) < c(0.55),
+        ((3, 8), "float32"),
+    ),
+    "infinity in one input": (
+        lambda x, w, bias: op.isinf(op.matmul(x, w) + bias),
+        lambda x, w, bias: op.isinf(op.matmul(x, w)),
+        *(X, WEIGHT, ROW),
+    ),
+    "sign of a root's operand": (op.sqrt, lambda x: op.sqrt(op.abs(x)), ((3,), "float32")),
+    "many short rows": (
+        lambda x: op.max(x, 1),
+        lambda x: op.maximum(op.max(x, 1), c(-50.0)),
+        ((40_000, 2), "float32"),
+    ),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS | SUBTLE_FAULTS)
 def test_only_aimed_inputs_find(fault):
-    right, wrong, *specs = FAULTS[fault]
+    right, wrong, *specs = (FAULTS | SUBTLE_FAULTS)[fault]
     right, wrong = module(right, *specs), module(wrong, *specs)
 
     def finds(trial):
         outputs = compare(evaluate(wrong, trial.inputs), enclose(right, trial.inputs))
         return not all(output.ok for output in outputs)
 
-    plain, aimed = trials_of(right)
+    plain, aimed = trials_of(right, 1 if fault in SUBTLE_FAULTS else 1 / 16)
     assert not any(map(finds, plain)) and any(map(finds, aimed))
 
 
@@ -157,7 +188,7 @@ def test_a_threshold_inside_tir_is_reached():
 def test_sizes_are_aligned_too_and_pass_a_wave():
     mod = module(op.exp, (("n",), "float32"))
     sizes = {trial.sizes["n"] for trial in trials_of(mod, aim=1)[1]}
-    assert max(sizes) > 2**16 and any(size % 8 == 0 for size in sizes)
+    assert max(sizes) > 2**16 and {8, 20, 72, 128, 1152} <= sizes
 
 
 @pytest.mark.parametrize("stride", [1, 2])
@@ -173,7 +204,7 @@ def test_a_symbolic_convolution_passes_over_sizes_below_its_kernel(stride):
 
 def test_a_thin_convolution_is_charged_for_its_whole_tiles():
     mod = module(nn.conv1d, ((1, "c", 3), "float32"), ((2, "c", 3), "float32"))
-    assert max(trial.sizes["c"] for trial in trials_of(mod, aim=1)[1]) == 1031
+    assert max(trial.sizes["c"] for trial in trials_of(mod, aim=1)[1]) == 1152
 
 
 @pytest.mark.parametrize(

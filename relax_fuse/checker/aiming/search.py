@@ -3,6 +3,7 @@
 Only the reference runs here, so trying a variation costs no compile and no launch.
 """
 
+import itertools
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -25,6 +26,8 @@ from ..strays import stray_index
 from . import variations
 from .blanks import are_forced, is_blank
 from .cases import Case, Place, cases_of, placed
+from .crossings import Outcomes, crossings, outcomes_of
+from .mixtures import mixtures
 from .thresholds import find_thresholds
 from .variations import Input, Variation, one_sided, planting, scaled, shifted
 
@@ -63,6 +66,10 @@ _RESCUES = (*map(scaled, (2**-2, 2**-6, 2**-12)), *map(one_sided, (1, -1, 16, -1
 _FEW = 16
 # A result with so few different values says little in one run, so it gets draws at these scales.
 _FURTHER_SCALES = (1, 4, 1, 1 / 8, 12, 1, 2, 40)
+# It gets at least one of each, or else this many for each mixture.
+_DRAWS_PER_MIXTURE = 2
+# A search for where comparisons turn costs about as much as this many mixtures.
+_MIXTURES_PER_CROSSING = 16
 
 
 @dataclass(frozen=True)
@@ -109,12 +116,22 @@ def is_valid(mod: tvm.IRModule, inputs: Sequence[Any]) -> bool:
 
 
 class Search:
-    """Yields each aim, with inputs for it. `runs` is how often it may run the reference."""
+    """Yields each aim, with inputs for it.
+
+    `runs` is how often it may run the reference, and `mixed` how many of those are random mixtures.
+    """
 
     def __init__(
-        self, mod: tvm.IRModule, outline: Outline, plain: Sequence[Any], seed: int, runs: int
+        self,
+        mod: tvm.IRModule,
+        outline: Outline,
+        plain: Sequence[Any],
+        seed: int,
+        runs: int,
+        mixed: int,
     ) -> None:
         self._outline, self._plain, self._runs = outline, list(plain), runs
+        self._mixed = mixed
         self._rng = np.random.default_rng([seed, 1])
         self._steps: list[Step] = []
         self._interpreter = Interpreter(mod, observe=self._steps.append)
@@ -140,10 +157,33 @@ class Search:
             for aim, variation in _ALONE:
                 chosen = {position} & self._feeding_the_unmet()
                 yield from self._if_new(aim, self._varied(variation, chosen))
+        for picks in mixtures(self._inputs, self._mixed, self._rng):
+            yield from self._if_valid("mixtures", self._drawn(*picks))
+        if outcomes_of(plain.steps):
+            yield from self._near_crossings()
         if any(map(_is_terse, plain.results)):
+            draws = max(len(_FURTHER_SCALES), _DRAWS_PER_MIXTURE * self._mixed)
+            for scale in itertools.islice(itertools.cycle(_FURTHER_SCALES), draws):
+                yield from self._if_valid("further draws", self._drawn(scaled(scale)))
+
+    def _near_crossings(self) -> Iterator[tuple[str, list[Any]]]:
+        def outcomes(tensors: list[Array]) -> Outcomes:
+            run = self._run(self._arranged(tensors))
+            return outcomes_of(run.steps) if run else {}
+
+        def others(start: list[Array]) -> Iterator[list[Array]]:
             for scale in _FURTHER_SCALES:
-                if run := self._run(self._arranged(self._drawn(scaled(scale)))):
-                    yield "further draws", run.inputs
+                triples = zip(self._inputs, start, self._drawn(scaled(scale)), strict=True)
+                yield [new if x.is_real and x.is_free else old for x, old, new in triples]
+
+        for _ in range(self._mixed // _MIXTURES_PER_CROSSING):
+            start = self._drawn(None)
+            for tensors in crossings(start, others(start), outcomes):
+                yield from self._if_valid("thresholds", tensors)
+
+    def _if_valid(self, aim: str, tensors: list[Array]) -> Iterator[tuple[str, list[Any]]]:
+        if run := self._run(self._arranged(tensors)):
+            yield aim, run.inputs
 
     def _survey(self, plain: _Run) -> None:
         tensors, domains = leaves(plain.held), find_domains(self._outline)
@@ -187,11 +227,15 @@ class Search:
         variable = dependents(run.held, run.steps)
         return all(map(is_blank, results)) and are_forced(results, run.steps, variable)
 
-    def _drawn(self, variation: Variation | None) -> list[Array]:
+    def _drawn(self, *chosen: Variation | None) -> list[Array]:
+        """New inputs, with one variation for all of them or one for each."""
         pairs = zip(self._inputs, leaves(self._outline.inputs), strict=True)
-        fresh = [replace(x, plain=fill(self._rng, like, x.domain)) for x, like in pairs]
+        fresh = [replace(x, plain=fill(self._rng, like, x.domain, True)) for x, like in pairs]
         with np.errstate(all="ignore"):
-            return [variation(x, self._rng) if variation and x.is_free else x.plain for x in fresh]
+            return [
+                variation(x, self._rng) if variation and x.is_free else x.plain
+                for x, variation in zip(fresh, itertools.cycle(chosen))
+            ]
 
     def _feeding_the_unmet(self) -> set[int]:
         unmet = {place for (place, _), is_met in self._met.items() if not is_met}

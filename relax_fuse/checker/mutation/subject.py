@@ -10,7 +10,7 @@ import numpy as np
 import tvm
 
 from relax_fuse import runner
-from relax_fuse.emulator import CompileError
+from relax_fuse.emulator import CompileError, KernelFault
 from relax_fuse.errors import UsageError
 from relax_fuse.pipeline import get_pipeline
 from relax_fuse.target.options import resolve_target
@@ -33,6 +33,8 @@ TARGET = "nvidia/nvidia-h100"
 _MODELS = {4: "attention", 9: "transformer", 19: "MoE", 24: "attention", 39: "convolutional"}
 _CYCLE, _RANDOM = 40, "random graph"
 _ATTEMPTS = {"graph": (5, 10), "kernel": (3, 8)}
+# These many aimed trials find most of what the plain ones miss, which spares running the rest.
+_FIRST_AIMS = 8
 
 
 def _giving(lowered: tvm.IRModule) -> Any:
@@ -102,10 +104,10 @@ class Subject:
         if not witnesses.tell_apart(program):
             return "mutants that change nothing beyond rounding"
         plainly = self._screen(lowered, self._plain).findings
-        findings = plainly or (self._screen(lowered, self._aimed).findings if self._aimed else ())
-        # An overrun or a race is to the baseline's credit too, though a GPU may well hide it.
+        parts = filter(None, (self._aimed[:_FIRST_AIMS], self._aimed[_FIRST_AIMS:]))
+        fails = bool(plainly) or any(self._screen(lowered, part).findings for part in parts)
         has_stopped = any(finding.kind != "mismatch" for finding in plainly)
-        return bool(plainly), bool(findings), math.inf if has_stopped else self._distance(program)
+        return bool(plainly), fails, math.inf if has_stopped else self._distance(program)
 
     def _lower(self, mod: tvm.IRModule) -> tvm.IRModule:
         return get_pipeline(self._target)(mod.clone())
@@ -130,7 +132,11 @@ class Subject:
         )
 
     def _distance(self, program: Program) -> float:
-        results = [arrays_in(program(*trial.inputs)) for trial in self._plain]
+        try:
+            results = [arrays_in(program(*trial.inputs)) for trial in self._plain]
+        except KernelFault:
+            # An overrun or a race is to the baseline's credit too, though a GPU may well hide it.
+            return math.inf
         pairs = zip(itertools.chain(*results), itertools.chain(*self._expected), strict=True)
         return max(allclose_distance(*pair) for pair in pairs)
 
