@@ -22,6 +22,7 @@ from .transform import (
     Normalize,
     ScheduleRemaining,
 )
+from .transform.cached import run_cached
 from .transform.repairs.size_classes import RoundUpStorage
 from .transform.repairs.unstated_bounds import HideUnstatedBounds
 from .transform.require_shapes import RequireShapes
@@ -77,10 +78,11 @@ def get_pipeline(target: Target | str | None, **options: Any) -> Pass:
         rules: dlight rules, which are offered each op and PrimFunc before anything is fused.
     """
     resolved = resolve_target(target)
-    passes = [*legalize_passes(resolved, **options), *lowering_passes(resolved)]
+    passes = legalize_passes(resolved, **options)
 
     def transform(mod: tvm.IRModule, _: Any) -> tvm.IRModule:
         with compiling(), resolved:
-            return tvm.transform.Sequential(passes)(mod)
+            mod = run_cached(passes, mod, resolved, **options)
+            return tvm.transform.Sequential(lowering_passes(resolved))(mod)
 
     return tvm.transform.module_pass(transform, opt_level=0, name="relax_fuse.pipeline")

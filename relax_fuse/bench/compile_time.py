@@ -15,6 +15,7 @@ import tvm
 from tvm import relax
 from tvm.relax import op
 
+from relax_fuse.disk import uncached
 from relax_fuse.pipeline import get_pipeline
 
 _ROWS, _WIDTH = 256, 512
@@ -92,7 +93,8 @@ def measure(name: str, ops: int, target: str | None = None, **options: Any) -> f
     """The CPU seconds that the Relax pipeline takes, up to but not including nvcc."""
     mod, pipeline = make_graph(name, ops), get_pipeline(target, **options)
     start = time.process_time()
-    pipeline(mod)
+    with uncached():
+        pipeline(mod)
     return time.process_time() - start
 
 

@@ -7,6 +7,7 @@ from contextlib import redirect_stdout
 from relax_fuse import distributed
 from relax_fuse.checker import check
 from relax_fuse.frontend.files import load_module
+from relax_fuse.waiting import showing
 
 from . import flags
 
@@ -28,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     # A pipeline may print, and our own output may be JSON.
-    with redirect_stdout(sys.stderr):
+    with redirect_stdout(sys.stderr), showing("checking"):
         result = check(
             load_module(args.file),
             function=args.function,

@@ -6,19 +6,18 @@ import contextlib
 import ctypes
 import fcntl
 import functools
-import hashlib
 import os
 import re
 import shlex
 import shutil
 import subprocess
 import tempfile
-import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import tvm_ffi.libinfo
 
+from relax_fuse.disk import cache_directory, digest, evict, touch
 from relax_fuse.errors import UsageError
 
 from .errors import CompileError, UnsupportedInstruction, refusal_in
@@ -66,9 +65,9 @@ class Toolchain:
         if not self.is_clang and _gcc_version(macros) >= 12:
             self._module_flags += _GCC_12_FLAGS
         own_files = [f for f in sorted(_HERE.rglob("*")) if f.suffix in (".py", ".h", ".cc")]
-        self._emulator = _digest(*(file.read_text() for file in own_files))
+        self._emulator = digest(*(file.read_text() for file in own_files))
         native = [f.read_text() for f in own_files if f.parent.name == "runtime" or f.stem == "abi"]
-        self._directory = cache / _digest(*command, *_COMMON_FLAGS, macros, *native)
+        self._directory = cache / digest(*command, *_COMMON_FLAGS, macros, *native)
         try:
             self._directory.mkdir(parents=True, exist_ok=True)
             self._runtime_path = self._build_runtime()
@@ -77,7 +76,8 @@ class Toolchain:
                 f"the emulator cannot write to its cache, {cache}: {error.strerror}; "
                 "set XDG_CACHE_HOME to a directory that is writable"
             ) from error
-        _evict_unused(cache)
+        # Fuzzing leaves a library for each graph.
+        evict(cache.glob("*/*.*"), seconds=_UNUSED_SECONDS)
         self.runtime = _load_runtime(self._runtime_path)
 
     def preprocess(self, source: str, macros: dict[str, int]) -> str:
@@ -86,8 +86,8 @@ class Toolchain:
     def build_module(self, key: str, make_source: Callable[[], tuple[str, str]]) -> Path:
         """A shared library. Unless `key` is in the cache, `make_source` is asked for its prelude,
         which many modules share, and the rest of its text."""
-        library = self._directory / f"{_digest(self._emulator, key)}.so"
-        if not _touch(library):
+        library = self._directory / f"{digest(self._emulator, key)}.so"
+        if not touch(library):
             with tempfile.TemporaryDirectory(dir=self._directory) as scratch:
                 code, linked = Path(scratch, "module.o"), Path(scratch, "module.so")
                 prelude, body = make_source()
@@ -112,12 +112,12 @@ class Toolchain:
     def _header_of(self, prelude: str) -> Path:
         """A header of this text, which g++ finds precompiled. clang++ would refuse such a file
         once the time stamp of any header in it has changed."""
-        header = self._directory / f"{_digest(self._emulator, prelude)}.h"
+        header = self._directory / f"{digest(self._emulator, prelude)}.h"
         precompiled = header.with_suffix(".h.gch")
         with self._locked():
-            if not _touch(header):
+            if not touch(header):
                 header.write_text(prelude)
-            if not self.is_clang and not _touch(precompiled):
+            if not self.is_clang and not touch(precompiled):
                 partial = precompiled.with_suffix(".partial")
                 self._run([*self._module_flags, "-x", "c++-header", str(header), f"-o{partial}"])
                 partial.replace(precompiled)
@@ -132,7 +132,7 @@ class Toolchain:
     def _build_runtime(self) -> Path:
         library = self._directory / "runtime.so"
         with self._locked():
-            if not _touch(library):
+            if not touch(library):
                 parts = sorted((_HERE / "runtime").glob("*.cc"))
                 unit = "".join(f'#include "{part}"\n' for part in parts)
                 partial = library.with_suffix(".partial")
@@ -169,8 +169,7 @@ def find() -> Toolchain:
         raise UsageError(
             "the emulator needs a C++ compiler: install g++ or clang++, or name one in CXX"
         )
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute()
-    return _toolchain(tuple(command), home / "relax-fuse" / "emulator")
+    return _toolchain(tuple(command), cache_directory("emulator"))
 
 
 @functools.cache
@@ -218,25 +217,3 @@ def _explain_failure(compiler: str, diagnostics: str) -> Exception:
         return UnsupportedInstruction(f"the emulator has no model of {name}")
     lines = [line[:300] for line in diagnostics.splitlines()[:30]]
     return CompileError("\n".join([f"{compiler} failed on the emulator's source:", *lines]))
-
-
-def _digest(*parts: str) -> str:
-    return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:32]
-
-
-def _touch(path: Path) -> bool:
-    """Marks a cached file as used now. False if there is none."""
-    try:
-        os.utime(path)
-    except FileNotFoundError:
-        return False
-    return True
-
-
-def _evict_unused(cache: Path) -> None:
-    # Fuzzing leaves a library for each graph. Another process may be evicting too.
-    oldest = time.time() - _UNUSED_SECONDS
-    for file in cache.glob("*/*.*"):
-        with contextlib.suppress(FileNotFoundError):
-            if file.stat().st_mtime < oldest:
-                file.unlink()

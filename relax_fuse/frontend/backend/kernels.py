@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,9 +15,14 @@ from tvm.target import Target
 
 from relax_fuse import emulator
 from relax_fuse.pipeline import legalize_passes
+from relax_fuse.report import read_report
 from relax_fuse.target.options import machine_code_for, resolve_target
 from relax_fuse.threads import compiling
+from relax_fuse.transform.cached import run_cached
 from relax_fuse.transform.require_shapes import RequireShapes
+from relax_fuse.waiting import showing
+
+_log = logging.getLogger("relax_fuse")
 
 
 @dataclass(frozen=True)
@@ -44,12 +50,17 @@ def compile_kernels(mod: tvm.IRModule, device: torch.device, options: Mapping[st
     target = resolve_target(None if is_emulated else Target.from_device(tvm.cuda(device.index)))
     if not is_emulated:
         options = {"sm_count": tvm.cuda(device.index).multi_processor_count, **options}
-    with target:
-        mod = tvm.transform.Sequential([*legalize_passes(target, **options), RequireShapes()])(mod)
+    with target, showing("relax_fuse: fusing a graph"):
+        mod = RequireShapes()(
+            run_cached(legalize_passes(target, **options), mod, target, **options)
+        )
+    if _log.isEnabledFor(logging.INFO):
+        _log.info("%s", read_report(mod))
     named = {var.name_hint: func for var, func in mod.functions_items()}
     plain = {name: func for name, func in named.items() if isinstance(func, tirx.PrimFunc)}
     lifted = {n: _without_workspaces(f).with_attr("global_symbol", n) for n, f in plain.items()}
-    library = _build(tvm.IRModule(lifted), target, is_emulated) if lifted else None
+    with showing(f"relax_fuse: compiling {len(lifted)} kernels"):
+        library = _build(tvm.IRModule(lifted), target, is_emulated) if lifted else None
     kernels = {
         name: CompiledKernel(
             list(func.params),

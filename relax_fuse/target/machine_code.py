@@ -1,0 +1,50 @@
+"""Keeps what NVRTC makes of our kernels in the disk cache."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+import tvm
+import tvm_ffi
+from tvm.support import nvcc
+from tvm.target import Target
+
+from relax_fuse.disk import KernelCache, digest
+
+_CALLBACK = "tvm_callback_cuda_compile"
+_OUR_CODE = "namespace rf"
+
+
+def cache_machine_code() -> None:
+    """TVM compiles after a pipeline has returned, so the cache must stand behind its callback.
+
+    A callback of the user's is left in place, and CUDA with no kernel of ours passes through.
+    """
+    if tvm_ffi.get_global_func(_CALLBACK).same_as(nvcc.tvm_callback_cuda_compile):
+        tvm_ffi.register_global_func(_CALLBACK, _compile, override=True)
+
+
+def _compile(source: str) -> bytes:
+    uses_nvrtc = os.environ.get("TVM_CUDA_COMPILE_MODE", "nvrtc").lower() == "nvrtc"
+    cache = KernelCache.current() if uses_nvrtc and _OUR_CODE in source else None
+    if cache is None:
+        return bytes(nvcc.tvm_callback_cuda_compile(source))
+    key = digest("machine code", source, *_compiler())
+    if (binary := cache.get(key)) is None:
+        cache.put(key, binary := bytes(nvcc.tvm_callback_cuda_compile(source)))
+    return binary
+
+
+def _compiler() -> list[str]:
+    from cuda.bindings import nvrtc
+
+    toolkit = Path(nvcc.find_cuda_path()).resolve()
+    headers = [*toolkit.glob("include/cuda*.h"), *toolkit.glob("targets/*/include/cuda*.h")]
+    return [
+        tvm.__version__,
+        str(nvrtc.nvrtcVersion()[1:]),
+        nvcc.get_target_compute_version(Target.current(allow_none=True)),
+        *sorted(f"{header.name} {header.stat().st_size}" for header in headers),
+        *sorted(f"{name}={value}" for name, value in os.environ.items() if "TVM_CUDA_" in name),
+    ]

@@ -1,0 +1,94 @@
+"""Keeps what our passes make of a module in the disk cache."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tvm
+import tvm_ffi
+from tvm import relax
+from tvm.ir.transform import Pass, PassContext
+from tvm.target import Target
+
+import relax_fuse.ops  # noqa: F401  Its ops are among those that are built in.
+from relax_fuse import distributed
+from relax_fuse.bridge.walks import calls_in
+from relax_fuse.disk import KernelCache, digest, own_source
+from relax_fuse.target.machine_code import cache_machine_code
+from relax_fuse.target.options import make_options
+
+#: An entry holds the module's constants, and its key covers them.
+_MOST_CONSTANT_BYTES = 32 << 20
+_log = logging.getLogger("relax_fuse")
+
+
+def _legalizer(name: str) -> Any:
+    return tvm.ir.Op.get(name).get_attr("FLegalize")
+
+
+_BUILT_IN = {name: _legalizer(name) for name in tvm.ir.Op.list_op_names() if "relax." in name}
+
+
+def run_cached(
+    passes: Sequence[Pass], mod: tvm.IRModule, target: Target, **options: Any
+) -> tvm.IRModule:
+    """`passes` are those that `target` and `options` give."""
+    cache_machine_code()
+    cache = KernelCache.current()
+    if cache and (reason := _why_not_cached(mod, options)):
+        _log.info(f"The module's kernels are planned anew, as {reason}.")
+        cache = None
+    if cache is None:
+        return tvm.transform.Sequential(passes)(mod)
+    key = digest("kernels", tvm.ir.save_json(mod), *_settings(target, **options))
+    if (saved := cache.get(key)) is not None:
+        _log.info(f"The module's kernels come from {cache.directory / key}.")
+        return tvm.ir.load_json(saved.decode())
+    mod = tvm.transform.Sequential(passes)(mod)
+    if not _holds_too_much(mod):
+        cache.put(key, tvm.ir.save_json(mod).encode())
+    return mod
+
+
+def _settings(target: Target, fuse: bool = True, rules: Any = (), **options: Any) -> list[str]:
+    context = PassContext.current()
+    passes = context.opt_level, context.required_pass, context.disabled_pass
+    settings = [own_source(), tvm.__version__, np.__version__, target, *passes, fuse]
+    config = tvm.ir.save_json(context.config)
+    return [*map(str, settings), config, repr(make_options(target, **options))]
+
+
+def _why_not_cached(mod: tvm.IRModule, options: dict[str, Any]) -> str | None:
+    """No key could cover the user's Python, or the other ranks."""
+    if options.get("rules") or PassContext.current().instruments:
+        return "rules or instruments take part"
+    if distributed.current():
+        return "other ranks take part"
+    if own_source() is None:
+        return "relax-fuse was edited after it was imported"
+    functions = (func for func in mod.functions.values() if isinstance(func, relax.Function))
+    ops = {call.op for func in functions for call in calls_in(func)}
+    for name in (op.name for op in ops if isinstance(op, tvm.ir.Op) and "relax." in op.name):
+        if name not in _BUILT_IN or _legalizer(name) != _BUILT_IN[name]:
+            return f"{name} is defined by the user"
+    return "it holds weights or external modules" if _holds_too_much(mod) else None
+
+
+def _holds_too_much(mod: tvm.IRModule) -> bool:
+    tensors: list[Any] = []
+
+    def note(expr: Any) -> None:
+        if isinstance(expr, tvm.ir.GenericConst) and isinstance(expr.value, tvm_ffi.Tensor):
+            tensors.append(expr.value)
+
+    for func in mod.functions.values():
+        if isinstance(func, relax.Function):
+            tensors.extend(func.attrs.get("params", ()))
+            relax.analysis.post_order_visit(func, note)
+    size = sum({x.data_ptr(): x.numel() * x.dtype.itemsize for x in tensors}.values())
+    is_elsewhere = any(x.device != tvm.cpu() for x in tensors)
+    held = ("external_mods", "const_name_to_constant")
+    return size > _MOST_CONSTANT_BYTES or is_elsewhere or any(name in mod.attrs for name in held)
