@@ -14,6 +14,7 @@ from relax_fuse.kinds.attention import AttentionKernel
 from relax_fuse.kinds.combine import CombineKernel
 from relax_fuse.kinds.gemm import GemmKernel
 from relax_fuse.kinds.kernel import Kernel
+from relax_fuse.kinds.ordering import DrawKernel, ScanKernel, SortKernel
 from relax_fuse.kinds.routing import RoutingKernel
 from relax_fuse.kinds.row import RowKernel
 from relax_fuse.kinds.scatter import ScatterKernel
@@ -26,7 +27,10 @@ from .attention import schedule_attention, widest_head
 from .collective.collect import schedule_collect
 from .gemm import schedule_gemm
 from .gemm.tile_sizes import tile_sides
+from .ordering.draw import schedule_draw
 from .ordering.routing import schedule_routing
+from .ordering.scan import schedule_scan
+from .ordering.sort import schedule_sort
 from .pointwise import schedule_pointwise
 from .row import schedule_row
 from .scatter import schedule_scatter
@@ -48,6 +52,10 @@ def _variants(kernel: Kernel, options: Options) -> list[Launch]:
         return schedule_scatter(kernel, options)
     if isinstance(kernel, RoutingKernel):
         return schedule_routing(kernel, options)
+    if isinstance(kernel, SortKernel):
+        return schedule_sort(kernel, options)
+    if isinstance(kernel, DrawKernel):
+        return schedule_draw(kernel, options)
     if isinstance(kernel, CombineKernel):
         return [schedule_collect(kernel)]
     variant = aligned_variant(kernel)
@@ -65,6 +73,8 @@ def _launches(kernel: Kernel, options: Options, *, is_main: bool) -> list[Launch
         return schedule_gemm(kernel, options, is_main=is_main)
     if isinstance(kernel, AttentionKernel):
         return schedule_attention(kernel, options)
+    if isinstance(kernel, ScanKernel):
+        return schedule_scan(kernel, options)
     if isinstance(kernel, RowKernel):
         return schedule_row(kernel, options, is_main=is_main)
     return [schedule_pointwise(kernel, options)]

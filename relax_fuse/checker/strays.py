@@ -14,7 +14,7 @@ from .reference.bounds import is_float
 GATHERS = ("take", "gather_elements", "gather_nd", "index_tensor")
 SCATTERS = ("scatter_elements", "scatter_nd", "index_put")
 LOSSES = ("nn.nll_loss", "grad.nll_loss_backward")
-INDEXING = (*GATHERS, *SCATTERS, *LOSSES, "grad.take_backward")
+INDEXING = (*GATHERS, *SCATTERS, *LOSSES, "grad.take_backward", "multinomial_from_uniform")
 
 
 def indexed_axes(step: Step) -> Iterator[tuple[Any, Any]]:
@@ -22,6 +22,8 @@ def indexed_axes(step: Step) -> Iterator[tuple[Any, Any]]:
     data, indices, *_ = step.operands[step.op.startswith("grad.") :]
     if step.op in LOSSES:
         yield indices, data.shape[:2][-1]
+    elif step.op == "multinomial_from_uniform":
+        yield step.operands[2], data.shape[0]
     elif step.op in ("index_tensor", "index_put"):
         tensors = indices if isinstance(indices, tuple) else (indices,)
         yield from zip(tensors, data.shape, strict=False)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from . import dtypes
 from .node import Node, postorder
+from .ordering import InOrder
 from .value import FALSE, TRUE, Const, Op, Reduce, Value, op
 
 #: All of these hold.
@@ -41,7 +42,7 @@ def _passed_on(node: Node, conditions: Conditions) -> Sequence[Conditions]:
     if isinstance(node, Op) and node.name == "select":
         sides = (conditions.union(conjuncts(node.args[0], holds)) for holds in (True, False))
         return [conditions, *sides]
-    if isinstance(node, Reduce):
+    if isinstance(node, Reduce | InOrder):
         # Outside the reduction, its variable may stand for a column of the result.
         conditions = Conditions(c for c in conditions if node.axis not in c.free)
     return [conditions] * len(node.children)

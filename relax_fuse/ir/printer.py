@@ -9,6 +9,7 @@ from typing import Any
 from . import dtypes
 from .index import Clamped, Extremum, Index, Quotient, Remainder, Sum, Symbol, Var
 from .node import Node, find, postorder
+from .ordering import Drawn, InOrder
 from .stage import Scatter, Stage, Write
 from .value import (
     TRUE,
@@ -103,6 +104,9 @@ class Printer:
         if isinstance(node, Reduce):
             name = {"add": "sum", "mul": "product"}.get(node.combine, node.combine)
             return f"{name}({self(node.body)} for {self.over([node.axis])})"
+        if isinstance(node, InOrder):
+            at = self(node.level if isinstance(node, Drawn) else node.position)
+            return f"{node.name}({self(node.term)} for {self.over([node.axis])})[{at}]"
         if isinstance(node, Scatter):
             update = f"{node.combine} {self(node.update)} at {self(node.offset)}"
             return f"scatter({self(node.initial)}; {update} for {self.over(node.axes)})"

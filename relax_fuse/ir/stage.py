@@ -9,6 +9,7 @@ from typing import Any
 
 from .index import ONE, ZERO, Index, Var, ravel
 from .node import N, Node, Rewriter, find, substitute
+from .ordering import InOrder
 from .running import Running
 from .value import TRUE, Load, Reduce, Tensor, Value, cast, const, keeping_lookups, masked
 
@@ -120,6 +121,11 @@ class Stage:
     def running(self) -> Running | None:
         """The states of a pass over keys, if it holds any."""
         return Running.among([self.body]) if self.reduction else None
+
+    @cached_property
+    def ordered(self) -> InOrder | None:
+        """Its scan, sort or draw, if it is one."""
+        return next(iter(find(InOrder, [self.body])), None)
 
     def at(self, use: Load) -> Value:
         """What `use`, a load of this stage's tensor, reads. This substitution is all of fusion."""

@@ -11,6 +11,7 @@ from relax_fuse.ir.axes import linear, size, spread
 from relax_fuse.ir.conditions import Conditions, conditions_of_use
 from relax_fuse.ir.index import Index, Role, Var
 from relax_fuse.ir.node import Node, Rewriter, find
+from relax_fuse.ir.ordering import InOrder
 from relax_fuse.ir.printer import Printer
 from relax_fuse.ir.stage import SourceOp, Stage
 from relax_fuse.ir.value import TRUE, Conditional, Const, Load, Lookup, Reduce, Tensor, Value
@@ -48,6 +49,9 @@ class Draft(Protocol):
 
     @property
     def reductions(self) -> list[Reduce]: ...
+
+    @property
+    def ordered(self) -> list[InOrder]: ...
 
     def covering_use(self, tensor: Tensor) -> Load | None: ...
 

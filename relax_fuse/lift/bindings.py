@@ -21,7 +21,6 @@ from relax_fuse.kinds.routing import MAPS, RoutingKernel
 
 from .definitions.catalogue import needs_floats, own_definition
 from .definitions.definition import Definition
-from .definitions.top_k import top_k
 from .in_place import require_old_values
 from .legalize import Legalizer, computes_widened
 from .tir.blocks import lift
@@ -30,7 +29,6 @@ from .tir.expressions import NotLiftable, Symbols, dtype_of
 _LONGEST_RANGE = 1 << 16
 #: Larger constants of integers are weights, and are not copied to be looked at.
 _MOST_KNOWN_INDICES = 1 << 18
-_SORTS_AND_SCANS = {"sort", "argsort", "median", "cumsum", "cumprod", "bucketize"}
 
 
 Part = Stage | Kernel | Exchange
@@ -184,16 +182,12 @@ class BindingLifter:
         if all(tensor.size is ZERO for tensor in leaves(result)):
             self._stages += [define(t, lambda _: const(0, "bool"), source) for t in leaves(result)]
             return
-        if source.name in _SORTS_AND_SCANS:
-            raise NotLiftable("sorts and scans are left to TVM")
         args = [self._argument(arg, self.values) for arg in call.args]
         if source.name == "moe.grouped_matmul":
             args[2] = self._with_padded_runs(args[2], int(args[3]), source)
         defined = Definition(args, call.attrs, leaves(result), source, self._symbols, self._stages)
         if needs_floats(call) and defined.result.dtype not in dtypes.FLOATS:
             raise defined.refusal(f"takes floats, not {defined.result.dtype}")
-        if source.name == "topk":
-            return top_k(defined, leaves(result))
         if definition := own_definition(call):
             return definition(defined)
 

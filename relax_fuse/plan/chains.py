@@ -73,6 +73,10 @@ def _merit(chain: _Chain) -> tuple[bool, float]:
     return any(x.name.startswith("exp") for x in ops), estimate(chain.dot.tensor.size)
 
 
+def _stands_alone(stage: Stage) -> bool:
+    return isinstance(stage.body, Scatter) or stage.ordered is not None
+
+
 def _is_product(stage: Stage) -> bool:
     reduction = stage.reduction
     if reduction is None or reduction.combine != "add" or reduction.dtype != "float32":
@@ -112,10 +116,10 @@ class _Finder:
             is_long = len(chain.scores) + len(chain.statistics) > _LONGEST_CHAIN
             if read.isdisjoint(chain.scores):
                 is_per_row = any(t.size is stage.tensor.size for t in read & {*chain.statistics})
-                if is_long or stage.reduction or not is_per_row:
+                if is_long or stage.reduction or stage.ordered or not is_per_row:
                     continue
                 chain.statistics[stage.tensor] = stage
-            elif is_long or isinstance(stage.body, Scatter) or stage.tensor in self._taken:
+            elif is_long or _stands_alone(stage) or stage.tensor in self._taken:
                 return None
             elif stage.reduction is None:
                 chain.scores[stage.tensor] = stage
@@ -227,7 +231,7 @@ class _Finder:
         if use.tensor not in self._position or use.tensor in self._ends:
             return None
         stage, cost = self._stages[self._position[use.tensor]], self._costs[use.tensor]
-        if stage.reduction or isinstance(stage.body, Scatter):
+        if stage.reduction or _stands_alone(stage):
             return None
         if is_square:
             return stage if cost.bytes_read <= max(use.tensor.itemsize, 4) else None

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from relax_fuse.ir.axes import estimate, is_bijection, refine, size, spread
 from relax_fuse.ir.index import ONE, ZERO, Axis, Index, Role, Var, as_index, within
 from relax_fuse.ir.node import Node, Rewriter, find, substitute
+from relax_fuse.ir.ordering import InOrder
 from relax_fuse.ir.running import Running, is_state
 from relax_fuse.ir.stage import Scatter, SourceOp, Stage, Write, loop_indices
 from relax_fuse.ir.value import (
@@ -26,6 +27,7 @@ from relax_fuse.ir.value import (
 from relax_fuse.kinds.attention import AttentionKernel
 from relax_fuse.kinds.gemm import GemmKernel
 from relax_fuse.kinds.kernel import Kernel, Store
+from relax_fuse.kinds.ordering import OrderingKernel
 from relax_fuse.kinds.pointwise import PointwiseKernel
 from relax_fuse.kinds.row import RowKernel, is_short
 from relax_fuse.kinds.scatter import ScatterKernel
@@ -58,6 +60,10 @@ class Group:
     @property
     def reductions(self) -> list[Reduce]:
         return find(Reduce, self.definitions.values())
+
+    @property
+    def ordered(self) -> list[InOrder]:
+        return find(InOrder, self.definitions.values())
 
     def evaluations(self, use: Load) -> float:
         """How many times the kernel would compute what `use` reads."""
@@ -103,6 +109,13 @@ class Group:
                 if self.kind is PointwiseKernel and (running := Running.among([body])):
                     self._become(AttentionKernel, *AttentionKernel.roles(self.axes, running))
                     continue
+            elif stage.ordered:
+                (ordered,) = find(InOrder, [body])
+                if self.kind is PointwiseKernel:
+                    axes, fine, finer = self.split_axes(ordered)
+                    self._become(OrderingKernel.of(fine), OrderingKernel.roles(axes, fine), finer)
+                    continue
+                body = substitute(body, {ordered.axis: Axis.of(Role.COLUMN, ordered.axis.extent)})
             elif stage.reduction and stage.reduction.axis in {r.axis for r in find(Reduce, [body])}:
                 if self._adopt_kind(self.reduction_at(stage, uses[-1])):
                     continue

@@ -8,6 +8,7 @@ from dataclasses import replace
 from relax_fuse.ir.axes import refine
 from relax_fuse.ir.index import Var, at_most
 from relax_fuse.ir.node import Node, Rewriter, find
+from relax_fuse.ir.ordering import InOrder
 from relax_fuse.ir.stage import Stage
 from relax_fuse.ir.value import FALSE, Load, Lookup, Reduce, Value, before_widening, lookup, op
 from relax_fuse.kinds.kernel import Kernel
@@ -47,7 +48,7 @@ def without_unused_checks(kernel: Kernel) -> Kernel:
 
 def _is_known_with(condition: Value, index: Lookup) -> bool:
     """Whether `condition` is at hand wherever `index` is, and varies no faster than it."""
-    if not set(find(Reduce, [condition])) <= set(find(Reduce, [index])):
+    if any(set(find(kind, [condition])) - set(find(kind, [index])) for kind in (Reduce, InOrder)):
         return False
     axes: list[Var] = sorted(condition.free | index.free, key=lambda axis: axis.serial)
     finer = Rewriter(refine(axes, [condition, index])[1])

@@ -11,6 +11,7 @@ from relax_fuse.ir import dtypes
 from relax_fuse.ir.axes import TYPICAL_EXTENT, estimate, is_contiguous, size, stride
 from relax_fuse.ir.index import ONE, Role, Var
 from relax_fuse.ir.node import find
+from relax_fuse.ir.ordering import Prefix
 from relax_fuse.ir.running import Running
 from relax_fuse.ir.stage import Scatter, Stage
 from relax_fuse.ir.value import (
@@ -24,6 +25,7 @@ from relax_fuse.ir.value import (
 )
 from relax_fuse.kinds.attention import AttentionKernel, is_per_key
 from relax_fuse.kinds.gemm import GemmKernel, is_operand, products_among, sides_of
+from relax_fuse.kinds.ordering import OrderingKernel, ScanKernel
 from relax_fuse.kinds.pointwise import PointwiseKernel
 from relax_fuse.kinds.row import RowKernel
 
@@ -58,6 +60,8 @@ class Policy:
         deepest = max((use.nesting for g in groups for use in g.uses[stage.tensor]), default=0)
         if deepest and stage.body.nesting and deepest + stage.body.nesting > DEEPEST_INDEX:
             return "the index at which it is read has grown too long to build on"
+        if stage.ordered:
+            return _against_ordered(stage, groups)
         if len(groups) > 1 and (reason := self._against_copies(stage, groups)):
             return reason
         for group in groups:
@@ -228,6 +232,22 @@ def _against_states(stage: Stage, group: Group) -> str | None:
     if (repeats := _repeats(stage, group, uses[:1])) > 1:
         return f"each pass over keys would be made {_times(repeats)}"
     return AttentionKernel.obstacle_to_becoming(group, stage, running)
+
+
+def _against_ordered(stage: Stage, groups: Sequence[Group]) -> str | None:
+    assert stage.ordered
+    if not isinstance(stage.ordered, Prefix):
+        return f"a {OrderingKernel.of(stage.ordered).name} takes no epilogue"
+    uses = [use for group in groups for use in group.uses[stage.tensor]]
+    if (
+        len(uses) == 1
+        and groups[0].kind is PointwiseKernel
+        and groups[0].covering_use(stage.tensor)
+    ):
+        axes, prefix, _ = groups[0].split_axes(*find(Prefix, [stage.at(uses[0])]))
+        if ScanKernel.can_lay_out(axes, prefix):
+            return None
+    return "a scan's epilogue is elementwise, and reads each result once and in order"
 
 
 def _is_copy(stage: Stage) -> bool:

@@ -25,7 +25,7 @@ def row_statistics(stages: Sequence[Stage]) -> dict[Tensor, Reduce]:
     statistics: dict[Tensor, Reduce] = {}
     for stage in stages:
         if stage.reduction is None:
-            for use in stage.loads:
+            for use in [] if stage.ordered else stage.loads:
                 if use.tensor in statistics and use.tensor.size is stage.tensor.size:
                     statistics[stage.tensor] = statistics[use.tensor]
         elif not factors(stage.reduction) and not stage.running:
@@ -62,7 +62,7 @@ def _ends_of(
         stage = stages[heapq.heappop(frontier)]
         uses = [use for use in stage.loads if use.tensor in reached]
         grows = estimate(stage.tensor.size) > estimate(product.tensor.size)
-        if stage.reduction or grows or any(use.mask.free for use in uses):
+        if stage.reduction or stage.ordered or grows or any(use.mask.free for use in uses):
             break
         reached.add(stage.tensor)
         if not frontier and _bytes(stage.tensor) <= smallest:

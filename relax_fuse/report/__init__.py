@@ -22,8 +22,9 @@ from relax_fuse.bridge.walks import calls_in
 
 @dataclass(frozen=True)
 class KernelReport:
-    """`kind` is "pointwise", "row", "gemm", "attention", "scatter", "routing", "combine",
-    "collective" for a call of the process group, or "tvm" for a kernel that we did not generate.
+    """`kind` is "pointwise", "row", "gemm", "attention", "scatter", "scan", "sort", "topk",
+    "draw", "routing", "combine", "collective" for a call of the process group, or "tvm" for a
+    kernel that we did not generate.
 
     `schedules` has more than one entry where symbolic sizes choose among them at run time.
     `undecided` has the kinds of fault that the guard could not rule out, and is None for a kernel

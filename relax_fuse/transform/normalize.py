@@ -10,7 +10,6 @@ from tvm.ir.transform import Pass
 from tvm.relax.expr_functor import PyExprMutator, mutator
 
 from .inline_functions import InlineFunctions
-from .repairs.orderings import RepairOrderings
 from .repairs.slices import RepairSlices
 from .repairs.types import RepairTypes
 from .repairs.written_constants import RepairWrites
@@ -23,7 +22,6 @@ def Normalize() -> Pass:
         InlineFunctions(),
         RepairTypes(),
         RepairSlices(),
-        RepairOrderings(),
         relax.transform.function_pass(_name_matches, opt_level=0, name="relax_fuse.NameMatches"),
         relax.transform.ConvertToDataflow(min_size=1),
         relax.transform.CanonicalizeBindings(),

@@ -13,12 +13,12 @@ from tvm.target import Target
 from relax_fuse.schedules import Gemm, Pointwise, Row, Serial
 from relax_fuse.target.options import make_options, resolve_target
 
-from .repairs.stock_kernels import StockKernels
+from .repairs.stock_kernels import RepairStockKernels
 from .require_lifted import RequireLifted
 
 
 def ScheduleRemaining(target: Target | str, **options: Any) -> Pass:
-    """Sorts, scans and sampling get TVM's kernels. Other ops are legalised and scheduled alone."""
+    """Each op that is left is legalised and scheduled alone."""
     target = resolve_target(target)
     settings = make_options(target, **options)
     rules = [
@@ -32,7 +32,7 @@ def ScheduleRemaining(target: Target | str, **options: Any) -> Pass:
     ]
     passes = [
         RequireLifted(),
-        StockKernels(),
+        RepairStockKernels(),
         # The reshapes that are left only rename a buffer.
         relax.transform.LegalizeOps(skip_ops=["relax.reshape"]),
         dlight.ApplyDefaultSchedule(*rules, Serial(trap=settings.trap)),

@@ -155,7 +155,7 @@ def test_a_draw_names_a_row_that_exists():
     chances, level = np.eye(3, dtype="float32"), np.full((1, 1), 0.5, "float32")
     program = emulated(op.multinomial_from_uniform, chances, level, ids([0]))
     assert program(chances, level, ids([-1])).tolist() == [[2]]
-    with stops_at("take", 3, 3):
+    with stops_at("multinomial_from_uniform", 3, 3):
         program(chances, level, ids([3]))
 
 

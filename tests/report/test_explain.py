@@ -78,9 +78,9 @@ def test_a_drawing_that_cannot_be_made_gets_one_line(two_kernels, tmp_path, monk
 def test_each_function_is_headed_by_its_name():
     mod = module(op.exp, ((4, 8), "float32"))
     assert str(explain(mod)).startswith("1 kernel\n")
-    decode = module(lambda x: op.cumsum(op.sin(x), 1), ((4, 8), "float32"))["main"]
+    decode = module(lambda x: op.sin(op.sort(x, 1)), ((4, 8), "float32"))["main"]
     mod["decode"] = decode.with_attr("global_symbol", "decode")
     report = explain(mod)
     assert re.findall(r"^(\w+): (\d)", str(report), re.M) == [("main", "1"), ("decode", "2")]
-    assert report.of("decode").kernels[0].ops == ("sin",)
+    assert report.of("decode").kernels[0].ops == ("sort",)
     assert report.of("decode").declined and not report.of("main").declined

@@ -92,8 +92,9 @@ def one_graph_of_each_kind():
     def gated_pair(x, gate, up):
         return op.nn.silu(op.matmul(x, gate)) * op.matmul(x, up)
 
-    def left_to_tvm(x):
-        return op.argsort(x), op.cumsum(x, 1)
+    def orderings(x, level, row):
+        drawn = op.multinomial_from_uniform(op.astype(x, "float32"), level, row)
+        return op.argsort(x), op.sort(x, 0), op.topk(x, 50), op.cumsum(x, 1), drawn
 
     names = ["embed_layer_norm", "rope", "take_bias_gelu", "swiglu_pair_m1", "int4_uint8_m1"]
     names += ["fp8_per_tensor", "masked_fp8_m16", "moe_fine_scatter", "swiglu_backward"]
@@ -115,7 +116,7 @@ def one_graph_of_each_kind():
         module(lambda x: op.permute_dims(x * x + x), ((100, 72), "bfloat16")),
         module(lambda x: op.sum(x), ((1 << 20,), "float16")),
         module(lambda *args: op.scatter_elements(*args, reduction="max"), x, ids, x),
-        module(left_to_tvm, x),
+        module(orderings, ((9, 50_000), "int8"), ((1, 1), "float32"), ((1, 1), "int32")),
     ]
 
 

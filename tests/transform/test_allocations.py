@@ -18,8 +18,8 @@ def head(x, end):
 
 
 def stored(x):
-    """A scan keeps its operand in memory."""
-    return op.negative(op.cumsum(op.abs(x), 1))
+    """One scan cannot take another, so the first's result goes through memory."""
+    return op.negative(op.cumsum(op.cumsum(op.abs(x), 0), 0))
 
 
 def fixed_allocations(mod, **bounds):
@@ -75,5 +75,5 @@ def test_a_slice_runs_on_either_side_of_its_end(device):
     program = build(module(graph, ((4, "n"), "float32")), device=device)
     for x in uniform(4, 3), uniform(4, 9):
         whole, part = program(x)
-        np.testing.assert_allclose(whole, -abs(x).cumsum(1), rtol=1e-6)
+        np.testing.assert_allclose(whole, -abs(x).cumsum(0).cumsum(0), rtol=1e-6)
         np.testing.assert_allclose(part, abs(x)[:2, :5].cumsum(1).ravel(), rtol=1e-6)

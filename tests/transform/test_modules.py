@@ -111,12 +111,8 @@ def test_work_waits_across_a_sort_to_fuse_with_its_reader(device):
         return op.take(shifted, op.argsort(op.negative(keys), dtype="int32"), 0)
 
     report = assert_fused(module(build, ((9, 8), "float32"), ((5,), "float32")), device=device)
-    assert [kernel.ops for kernel in report.kernels] == [
-        ("negative", "sort_key"),
-        ("argsort",),
-        ("exp", "take"),
-    ]
-    assert "left to TVM" in report.declined[0].reason
+    assert [kernel.ops for kernel in report.kernels] == [("negative", "argsort"), ("exp", "take")]
+    assert "takes no epilogue" in report.declined[0].reason
 
 
 def test_a_reshape_alone_launches_nothing(device):

@@ -77,16 +77,36 @@ def norm(d: Draft, x: relax.Var) -> None:
 
 
 @move(0.7)
-def _scan_or_sort(d: Draft, x: relax.Var) -> None:
-    """These stay TVM's, so kernels must end before them and begin after them."""
-    require(dtype(x) in ("float32", "int32") and is_static(*shape(x)))
-    require(0 < d.elements(shape(x)) <= 600)
-    axis = d.axis(x)
-    if d.chance(0.7):
-        d.emit(d.pick(op.cumsum, op.cumsum, op.cumprod, op.sort)(x, axis))
+def _scan(d: Draft, x: relax.Var) -> None:
+    require(dtype(x) != "bool" and dtype(x) not in FP8)
+    axis = None if d.chance(0.1) else d.spelled(d.axis(x), len(shape(x)))
+    d.emit(d.pick(op.cumsum, op.cumsum, op.cumprod)(x, axis, exclusive=d.chance(0.3)))
+
+
+@move(0.7)
+def _sort(d: Draft, x: relax.Var) -> None:
+    """Some rows are made long enough for a selection, or for radix passes."""
+    require(dtype(x) != "bool" and d.elements(shape(x)))
+    if d.chance(0.3) and is_static(*shape(x)):
+        x = d.emit(op.reshape(x, (-1,)))
+    axis, is_descending = d.axis(x), d.chance(0.5)
+    if d.chance(0.5):
+        d.emit(d.pick(op.sort, op.sort, op.argsort)(x, axis, is_descending))
         return
-    both = d.emit(op.topk(x, d.rng.randint(1, shape(x)[axis]), axis))
-    d.emit(relax.TupleGetItem(both, 0))
+    length = d.least(shape(x)[axis])
+    require(length)
+    count = d.rng.randint(1, d.pick(length, min(length, 64)))
+    both = d.emit(op.topk(x, count, axis, largest=is_descending))
+    for part in d.pick((0,), (0,), (0, 1)):
+        d.emit(relax.TupleGetItem(both, part))
+
+
+@move(0.2)
+def _draw(d: Draft, x: relax.Var) -> None:
+    require(len(shape(x)) == 2 and dtype(x) in FLOATS and all(map(d.least, shape(x))))
+    draws = (d.rng.randint(1, 4), 1)
+    levels = d.emit(op.sigmoid(d.param(draws, "float32")))
+    d.emit(op.multinomial_from_uniform(d.emit(op.nn.softmax(x)), levels, d.param(draws, "int64")))
 
 
 @move(1)

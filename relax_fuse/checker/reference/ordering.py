@@ -1,4 +1,4 @@
-"""Extremes, their positions and sorting. Where two elements may tie, either may come first."""
+"""Extremes, their places, sorts and draws. Where two elements may tie, either may come first."""
 
 import functools
 import math
@@ -7,9 +7,14 @@ from typing import Any
 import numpy as np
 
 from .arithmetic import cast, pointwise
-from .bounds import Array, Bounded, is_float, limits
+from .bounds import Array, Bounded, is_float, limits, wide_epsilon
+from .indexing import in_range
 from .movement import axes_of, axis_of
+from .reductions import add_up
 from .registry import Site
+
+#: TVM's own kernel also takes a sum that falls this far short of the level.
+_DRAW_SHORTFALL = 1e-6
 
 
 def _extreme(site: Site, x: Bounded, pick: Any, initial: Any) -> Bounded:
@@ -136,3 +141,30 @@ def _bucketize(site: Site, x: Bounded, edges: Bounded) -> Bounded:
     last = search(np.minimum.accumulate(edges.lo[::-1])[::-1], x.hi)
     place = np.asarray(search(edges.value, x.value))
     return cast(Bounded(place, first, last, "int64"), site.dtype)
+
+
+@pointwise("multinomial_from_uniform")
+def _draw(site: Site, chances: Bounded, levels: Bounded, rows: Bounded) -> Bounded:
+    """The first place with a chance at which the sum passes the level, else the last with one."""
+    chances = chances.map(lambda v: np.fmax(v[in_range(rows.value[:, 0], len(v))], 0))
+    places, last = np.arange(chances.shape[1]), chances.shape[1] - 1
+    dtype = "float64" if "float64" in (chances.dtype, levels.dtype) else "float32"
+    fold = functools.partial(np.cumsum, axis=1)
+    sums = add_up(fold, chances, places + 1, wide_epsilon(dtype))
+
+    def drawn(has_chance: Array, passes: Array, failing_that: Any) -> Array:
+        first = np.where(has_chance & passes, places, last + 1).min(1, keepdims=True)
+        return np.where(first > last, failing_that, first)
+
+    def last_of(has_chance: Array, failing_that: Any) -> Array:
+        found = np.where(has_chance, places, -1).max(1, keepdims=True)
+        return np.where(found < 0, failing_that, found)
+
+    may, does, must = (x > 0 for x in (chances.hi, chances.value, chances.lo))
+    place = drawn(does, sums.value > levels.value, last_of(does, last))
+    earliest = drawn(may, sums.hi >= levels.lo - _DRAW_SHORTFALL, last)
+    earliest = np.minimum(earliest, last_of(must, np.where(may.any(1, keepdims=True), 0, last)))
+    latest = drawn(must, sums.lo > levels.hi, last)
+    is_vague = chances.unbounded.any(1, keepdims=True) | rows.uncertain | levels.unbounded
+    bounds = np.where(is_vague, 0, earliest), np.where(is_vague, last, latest)
+    return cast(Bounded(place, *bounds, "int64"), site.dtype)

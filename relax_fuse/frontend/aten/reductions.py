@@ -150,8 +150,7 @@ def _sort(
     op: AtenOp, x: Any, dim: int = -1, descending: bool = False, **_: Any
 ) -> list[relax.Expr]:
     x = _ordered(op, x)
-    places = op.emit(R.argsort(x, dim, descending, dtype="int64"))
-    return [R.gather_elements(x, places, dim), places]
+    return [R.sort(x, dim, descending), R.argsort(x, dim, descending, dtype="int64")]
 
 
 @converts("topk.default", unless=dynamic("k"))

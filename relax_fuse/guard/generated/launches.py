@@ -17,6 +17,7 @@ from relax_fuse.emit.launch import Launch
 from relax_fuse.emit.spelling import Access
 from relax_fuse.ir.index import Symbol, Var
 from relax_fuse.ir.node import Node, find, postorder
+from relax_fuse.ir.ordering import InOrder
 from relax_fuse.ir.printer import show
 from relax_fuse.ir.value import Load, Lookup, Op, Reduce, Tensor
 from relax_fuse.kinds.kernel import Kernel
@@ -96,7 +97,7 @@ class _Steering:
         return self._steering[access.offset] | self._steering[access.mask]
 
     def _note(self, node: Node) -> None:
-        if isinstance(node, Reduce | Given):
+        if isinstance(node, Reduce | InOrder | Given):
             self._sources[node], self._steering[node] = {None: node}, {}
             return
         sources: _Sources = {}

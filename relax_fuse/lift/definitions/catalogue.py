@@ -15,6 +15,7 @@ from .definition import Definition
 from .losses import LOSSES
 from .moe import GROUPED_PRODUCTS
 from .norms import NORMS
+from .orderings import ORDERINGS
 from .pools import POOLS
 from .quantisation import QUANTISATIONS
 from .ranges import RANGES
@@ -30,6 +31,7 @@ _DEFINITIONS = {
     **GROUPED_PRODUCTS,
     **LOSSES,
     **NORMS,
+    **ORDERINGS,
     **POOLS,
     **QUANTISATIONS,
     **RANGES,

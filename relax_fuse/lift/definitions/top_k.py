@@ -2,38 +2,33 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 
 from relax_fuse.ir import dtypes
 from relax_fuse.ir.index import ONE, Index, Var, as_index
-from relax_fuse.ir.stage import define
 from relax_fuse.ir.value import Tensor, Value, cast, const, index_value, less, load, op, reduce
 
-from ..tir.expressions import NotLiftable
 from .definition import Definition, Indices
 
 # Top-k takes one pass over the row, in registers, for each of the k.
 _MOST_CHOICES, _LONGEST_ROW = 16, 4096
 
 
-def needs_no_sort(dtype: str, count: int, length: int) -> bool:
-    """Whether `top_k` finds `count` elements in rows of this length."""
+def is_few(dtype: str, count: Index, length: Index) -> bool:
+    """Whether `top_few` finds `count` elements in rows of this length."""
     fits = dtypes.widened(dtype) == "float32" or dtypes.holds("int32", dtype)
-    return fits and 0 < count <= min(_MOST_CHOICES, length) and length <= _LONGEST_ROW
+    return fits and count.hi <= min(_MOST_CHOICES, length.lo) and length.hi <= _LONGEST_ROW
 
 
-def top_k(call: Definition, results: list[Tensor]) -> None:
-    """Packs each element with its place into one key, so that a round is a plain maximum.
+def top_few(call: Definition, axis: int, is_largest: bool) -> list[Callable[[Indices], Value]]:
+    """The bodies of the values and of their places.
 
-    Ties go to the first place. NaN counts as the largest number, and -0 as less than 0.
+    Packs each element with its place into one key, so that a round is a plain maximum. Ties go to
+    the first place. NaN counts as the largest number, and -0 as less than 0.
     """
-    x, attrs = call.args[0], call.attrs
-    axis = int(attrs.axis) % len(x.shape)
-    length, count = x.shape[axis], results[0].shape[axis].constant
-    if count is None or not needs_no_sort(x.dtype, count, length.constant or 0):
-        raise NotLiftable(
-            f"only the top {_MOST_CHOICES} of at most {_LONGEST_ROW} are found without a sort"
-        )
+    x = call.args[0]
+    length, count = x.shape[axis], int(call.result.shape[axis].hi)
     i32, i64 = partial(const, dtype="int32"), partial(const, dtype="int64")
     is_float = x.dtype in dtypes.FLOATS
 
@@ -49,7 +44,7 @@ def top_k(call: Definition, results: list[Tensor]) -> None:
         if is_float:
             bits = ordered(op("reinterpret", element, i32(0)))
             element = op("select", op("ne", element, element), i32(2**31 - 1), bits)
-        rank = cast(element if attrs.largest else op("bit_not", element), "int64")
+        rank = cast(element if is_largest else op("bit_not", element), "int64")
         return op("bit_or", op("shift_left", rank, i64(32)), index_value(length - place))
 
     def next_best(earlier: list[Tensor], at: Indices) -> Value:
@@ -67,7 +62,7 @@ def top_k(call: Definition, results: list[Tensor]) -> None:
 
     def value(at: Indices) -> Value:
         rank = cast(op("shift_right", load(keys, at), i64(32)), "int32")
-        rank = rank if attrs.largest else op("bit_not", rank)
+        rank = rank if is_largest else op("bit_not", rank)
         return op("reinterpret", ordered(rank), const(0, "float32")) if is_float else rank
 
     def place(at: Indices) -> Value:
@@ -77,8 +72,5 @@ def top_k(call: Definition, results: list[Tensor]) -> None:
     for _ in range(count):
         shape = (*x.shape[:axis], ONE, *x.shape[axis + 1 :])
         rounds.append(call.temporary(shape, "int64", partial(next_best, rounds)))
-    keys = call.temporary(results[0].shape, "int64", chosen)
-    bodies = {"both": (value, place), "values": (value,), "indices": (place,)}[str(attrs.ret_type)]
-    call.stages += [
-        define(tensor, body, call.source) for tensor, body in zip(results, bodies, strict=True)
-    ]
+    keys = call.temporary(call.result.shape, "int64", chosen)
+    return [value, place]

@@ -1,4 +1,4 @@
-"""Gives sorts, scans and sampling TVM's own GPU kernels, and repairs how those are launched."""
+"""Repairs how TVM's sorts and scans are launched, where a pass ahead of ours has chosen those."""
 
 from __future__ import annotations
 
@@ -7,23 +7,20 @@ from typing import Any
 
 import tvm
 import tvm_ffi
-from tvm import relax, s_tir, tirx
+from tvm import s_tir, tirx
 from tvm.ir.transform import Pass
 
 from relax_fuse.bridge.walks import collect, substitute
 
-#: What TVM calls its sorts and scans. A pipeline may have dispatched some before ours begins.
+#: What `DispatchSortScan` calls them.
 _SORT_OR_SCAN = re.compile(r"(sort|argsort|topk|cumsum|cumprod|gpu_2d_continuous_cumsum)\d*")
 #: CUDA's limit on a grid in y and in z.
 _MOST_BLOCKS = 65535
 
 
-def StockKernels() -> Pass:
-    """Needs a target in scope."""
-
+def RepairStockKernels() -> Pass:
     def transform(mod: tvm.IRModule, _: Any) -> tvm.IRModule:
-        given = {var.name_hint for var in mod.get_global_vars()}
-        mod = relax.backend.DispatchSortScan()(relax.backend.DispatchSampling()(mod)).clone()
+        mod = mod.clone()
         for var, func in mod.functions_items():
             if not isinstance(func, tirx.PrimFunc):
                 continue
@@ -32,13 +29,11 @@ def StockKernels() -> Pass:
                 launches = [(tirx.For, _launch_in_parts), (tirx.AttrStmt, _launch_in_parts)]
                 body = tvm_ffi.structural_map(_widen_positions(body), launches, order="pre")
                 body = _keep_temporaries_whole(body)
-            if var.name_hint not in given:
-                body = unless_empty(body, result=func.params[-1])
             if not body.same_as(func.body):
                 mod[var] = func.with_body(body)
         return mod
 
-    return tvm.transform.module_pass(transform, opt_level=0, name="relax_fuse.StockKernels")
+    return tvm.transform.module_pass(transform, opt_level=0, name="relax_fuse.RepairStockKernels")
 
 
 def unless_empty(body: tirx.Stmt, result: tirx.Var) -> tirx.Stmt:
