@@ -21,6 +21,7 @@ from .transform import (
     Guard,
     Normalize,
     ScheduleRemaining,
+    ServeKVCache,
 )
 from .transform.cached import run_cached
 from .transform.repairs.size_classes import RoundUpStorage
@@ -46,6 +47,7 @@ def legalize_passes(
         *([ApplyRules(target, rules, **options)] if rules else []),
         *([GroupGatheredWeights()] if fuse else []),
         FuseKernels(target, fuse=fuse, **options),
+        ServeKVCache(target, fuse=fuse, **options),
         Guard(remaining) if options.get("guard", True) else remaining,
         HideUnstatedBounds(),
     ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from relax_fuse.emit.launch import Launch, overlapped, when
@@ -9,7 +10,7 @@ from relax_fuse.emit.vectors import aligned_variant
 from relax_fuse.guard.generated.launches import guard_launches
 from relax_fuse.ir import verifier
 from relax_fuse.ir.index import ZERO
-from relax_fuse.ir.value import op
+from relax_fuse.ir.value import Tensor, op
 from relax_fuse.kinds.attention import AttentionKernel
 from relax_fuse.kinds.combine import CombineKernel
 from relax_fuse.kinds.gemm import GemmKernel
@@ -88,6 +89,19 @@ def schedule_kernel(kernel: Kernel, options: Options) -> Scheduled:
     if not options.guard or not kernel.stores:
         return scheduled
     return replace(scheduled, undecided=guard_launches(scheduled.name, kernel, launches))
+
+
+def schedule_together(
+    kind: str, kernels: Sequence[Kernel], params: Collection[Tensor], options: Options
+) -> Scheduled:
+    """Several kernels as one function, to which the tensors between them are scratch."""
+    launches, doubts = [], set()
+    for kernel in kernels:
+        scheduled = schedule_kernel(kernel, options)
+        between = tuple(tensor for tensor in kernel.outputs if tensor not in params)
+        launches += [replace(x, scratch=(*x.scratch, *between)) for x in scheduled.launches]
+        doubts.update(scheduled.undecided or ())
+    return Scheduled(kind, (), launches, undecided=sorted(doubts) if options.guard else None)
 
 
 def _verify(kernel: Kernel, scheduled: Scheduled) -> None:

@@ -10,3 +10,5 @@ DECLINED_ATTRIBUTE = "relax_fuse.declined"
 
 #: On a generated PrimFunc that was guarded: what `guard_launches` returned.
 UNDECIDED_ATTRIBUTE = "relax_fuse.undecided"
+#: On a PrimFunc whose loops all run on one thread: why.
+SERIAL_ATTRIBUTE = "relax_fuse.serial"

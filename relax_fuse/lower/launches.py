@@ -13,6 +13,7 @@ from relax_fuse.bridge.attributes import KIND_ATTRIBUTE, SCHEDULES_ATTRIBUTE
 from relax_fuse.bridge.sizes import Names, to_tir
 from relax_fuse.emit.launch import Launch, TensorMap
 from relax_fuse.emit.source import cuda_function
+from relax_fuse.ir import dtypes
 from relax_fuse.ir.index import ZERO
 from relax_fuse.ir.value import FALSE, TRUE, IsNegative, Op, Value, less, op
 
@@ -56,6 +57,15 @@ def sequence(statements: Sequence[Any]) -> Any:
     return statements[0] if statements else tirx.Evaluate(0)
 
 
+def _pointer(buffer: Any) -> Any:
+    """Where its first element is. A view that the runtime passes may start within its storage."""
+    offset = buffer.elem_offset
+    if isinstance(offset, tirx.IntImm) and offset.value == 0:
+        return buffer.data
+    size = dtypes.itemsize(str(buffer.dtype))
+    return tirx.handle_add_byte_offset(buffer.data, offset.astype("int64") * size)
+
+
 def _test(condition: Value, names: Names) -> Any:
     if isinstance(condition, IsNegative):
         return to_tir(condition.index, names) < 0
@@ -71,7 +81,7 @@ def _encode(tensor_map: TensorMap, var: Any, names: Names) -> list[Any]:
         var,
         f"uint{8 * itemsize}",
         rank,
-        names[tensor_map.tensor].data,
+        _pointer(names[tensor_map.tensor]),
         *(to_tir(extent, names) for extent in tensor_map.extents),
         *(to_tir(stride * itemsize, names) for stride in tensor_map.strides),
         *tensor_map.box,
@@ -86,7 +96,7 @@ def _encode(tensor_map: TensorMap, var: Any, names: Names) -> list[Any]:
 
 def _call(launch: Launch, maps: Sequence[Any], names: Names) -> Any:
     named, (name, source) = launch.parameters, cuda_function(launch)
-    arguments = [names[tensor].data for tensor in launch.arguments]
+    arguments = [_pointer(names[tensor]) for tensor in launch.arguments]
     arguments += [*(to_tir(symbol, names) for symbol in named.symbols), *map(tirx.address_of, maps)]
     return tirx.Evaluate(cuda_func_call(f"rf::{name}", *arguments, source_code=source))
 

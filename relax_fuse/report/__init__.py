@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import tvm
 from tvm import relax, tirx
@@ -13,6 +13,7 @@ from relax_fuse.bridge.attributes import (
     OPS_ATTRIBUTE,
     SAVED_ATTRIBUTE,
     SCHEDULES_ATTRIBUTE,
+    SERIAL_ATTRIBUTE,
     UNDECIDED_ATTRIBUTE,
 )
 from relax_fuse.bridge.manifest import MOVE_FUNCTION, Manifest
@@ -40,6 +41,8 @@ class KernelReport:
     bytes_saved: int | str = 0
     #: The Relax function that launches it.
     function: str = "main"
+    #: If one thread runs all of its loops, why.
+    serial: str | None = None
 
 
 @dataclass(frozen=True)
@@ -53,12 +56,20 @@ class Declined:
 
 @dataclass(frozen=True)
 class Report:
-    """`kernels` are in launch order: `main` first, and both branches of an `if`."""
+    """`kernels` are in launch order: `main` first, and both branches of an `if`.
+
+    `others` are those that we scheduled and no graph launches: a KV cache's, and public PrimFuncs.
+    """
 
     kernels: list[KernelReport]
     declined: list[Declined]
+    others: list[KernelReport] = field(default_factory=list)
 
     def __str__(self) -> str:
+        others = ["", "Called by the runtime or by name", *_listed(self.others)]
+        return "\n".join([self._by_function(), *(others if self.others else [])])
+
+    def _by_function(self) -> str:
         functions = dict.fromkeys(kernel.function for kernel in self.kernels)
         functions |= dict.fromkeys(declined.function for declined in self.declined)
         if functions.keys() <= {"main"}:
@@ -75,12 +86,7 @@ class Report:
         savings = [k.bytes_saved for k in self.kernels if isinstance(k.bytes_saved, int)]
         if any(savings) and len(savings) == len(self.kernels):
             lines[0] += f", {spell_bytes(sum(savings))} of memory traffic saved"
-        for number, kernel in enumerate(self.kernels, 1):
-            lines.append(f"{number:3}. {kernel.kind:<9}  {kernel.name}")
-            lines.append(f"       ops: {', '.join(kernel.ops)}")
-            lines += [f"       {schedule}" for schedule in kernel.schedules]
-            if kernel.bytes_saved:
-                lines.append(f"       saves {spell_bytes(kernel.bytes_saved)}")
+        lines += _listed(self.kernels)
         if self.declined:
             lines.append("Not fused")
         for declined in self.declined:
@@ -88,6 +94,16 @@ class Report:
             into = f" into {', '.join(readers)}" if readers else ""
             lines.append(f"  {producer}{into}: {declined.reason}")
         return "\n".join(lines)
+
+
+def _listed(kernels: list[KernelReport]) -> list[str]:
+    lines = []
+    for number, kernel in enumerate(kernels, 1):
+        notes = [f"ops: {', '.join(kernel.ops)}", *kernel.schedules]
+        notes += [f"on one thread, as {kernel.serial}"] * bool(kernel.serial)
+        notes += [f"saves {spell_bytes(kernel.bytes_saved)}"] if kernel.bytes_saved else []
+        lines += [f"{number:3}. {kernel.kind:<9}  {kernel.name}", *(f"       {x}" for x in notes)]
+    return lines
 
 
 def read_report(mod: tvm.IRModule) -> Report:
@@ -114,6 +130,11 @@ def read_report(mod: tvm.IRModule) -> Report:
 
     for name in ["main", *sorted(waiting)]:
         visit_function(name)
+    launched = {kernel.name for kernel in report.kernels}
+    for var, func in sorted(mod.functions_items(), key=lambda item: str(item[0].name_hint)):
+        if SCHEDULES_ATTRIBUTE in (func.attrs or {}) and var.name_hint not in launched:
+            found = describe_kernel(var.name_hint, func)
+            report.others.extend(replace(kernel, function="") for kernel in found)
     return report
 
 
@@ -132,7 +153,9 @@ def describe_kernel(name: str, func: tirx.PrimFunc) -> list[KernelReport]:
     if func.attrs.get("tirx.is_host_func"):
         return []  # It works out shapes, or refuses a size.
     if KIND_ATTRIBUTE not in func.attrs:
-        return [KernelReport(name, "tvm", (name,))]
+        schedules = tuple(map(str, func.attrs.get(SCHEDULES_ATTRIBUTE, ())))
+        serial = str(func.attrs[SERIAL_ATTRIBUTE]) if SERIAL_ATTRIBUTE in func.attrs else None
+        return [KernelReport(name, "tvm", (name,), schedules, serial=serial)]
     ops = tuple(map(str, func.attrs.get(OPS_ATTRIBUTE, [name])))
     schedules = tuple(map(str, func.attrs[SCHEDULES_ATTRIBUTE]))
     kinds = func.attrs.get(UNDECIDED_ATTRIBUTE)

@@ -8,6 +8,7 @@ from .group_gathered_weights import GroupGatheredWeights
 from .guard import Guard, GuardInstrument
 from .normalize import Normalize
 from .schedule_remaining import ScheduleRemaining
+from .serve_kv_cache import ServeKVCache
 
 __all__ = [
     "ApplyRules",
@@ -19,5 +20,6 @@ __all__ = [
     "LowerRouting",
     "Normalize",
     "ScheduleRemaining",
+    "ServeKVCache",
     "plan_module",
 ]

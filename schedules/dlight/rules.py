@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import tvm_ffi
@@ -18,12 +18,12 @@ from relax_fuse.ir.value import Tensor
 from relax_fuse.kinds.kernel import Kernel
 from relax_fuse.lift.tir.blocks import Argument, lift
 from relax_fuse.lift.tir.expressions import NotLiftable, Symbols, dtype_of
-from relax_fuse.lower.kernel_calls import Scheduled, prim_func
+from relax_fuse.lower.kernel_calls import prim_func
 from relax_fuse.plan.planner import group_stages
 from relax_fuse.target.hardware import Hardware
 from relax_fuse.target.options import Options
 
-from ..dispatch import abilities, schedule_kernel
+from ..dispatch import abilities, schedule_together
 from .checked_indices import with_checked_indices
 from .serial import bind_independent_loops
 
@@ -139,15 +139,9 @@ def _name_of(func: tirx.PrimFunc) -> str:
 
 
 def _generate(func: tirx.PrimFunc, planned: _Plan, options: Options) -> tirx.PrimFunc:
-    """Tensors between the plan's kernels are scratch to the one function that they become."""
-    launches, kernels = [], []
     for kernel in planned.kernels:
         refuse_known_bad_indices(kernel)
-        kernels.append(scheduled := schedule_kernel(kernel, options))
-        between = tuple(tensor for tensor in kernel.outputs if tensor not in planned.params)
-        launches += [replace(x, scratch=(*x.scratch, *between)) for x in scheduled.launches]
-    doubts = sorted({kind for kernel in kernels for kind in kernel.undecided or ()})
-    whole = Scheduled(planned.kind, (), launches, undecided=doubts if options.guard else None)
+    whole = schedule_together(planned.kind, planned.kernels, planned.params, options)
     built = prim_func(whole, func.params, planned.params)
     # The passes that follow dlight in the stock pipeline insist on a root block.
     root = s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", built.body))

@@ -1,0 +1,1 @@
+"""The attention functions that TVM's `PagedKVCache` calls, as kernels of ours."""

@@ -1,0 +1,218 @@
+"""Hands TVM's `PagedKVCache` our attention kernels in the place of its own, which use no tensor
+cores. A function is replaced only if it is, node for node, the one that TVM's builder makes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import relax, tirx
+from tvm.ir.transform import Pass
+from tvm.target import Target
+
+from relax_fuse.bridge.attributes import DECLINED_ATTRIBUTE, OPS_ATTRIBUTE
+from relax_fuse.bridge.walks import calls_in
+from relax_fuse.ir import dtypes
+from relax_fuse.ir.index import ONE
+from relax_fuse.ir.stage import SourceOp
+from relax_fuse.ir.value import Tensor
+from relax_fuse.kinds.kernel import Kernel
+from relax_fuse.lift.kv_cache import contracts
+from relax_fuse.lift.tir.expressions import Symbols
+from relax_fuse.lower.kernel_calls import prim_func
+from relax_fuse.schedules.attention import widest_head
+from relax_fuse.schedules.dispatch import schedule_together
+from relax_fuse.target.options import Options, make_options, resolve_target
+
+_CREATE = "vm.builtin.paged_attention_kv_cache_create"
+# Places among its arguments; see TVM's paged_kv_cache.cc.
+_CONFIG, _HEADS, _WIDTH, _KINDS, _ROPE_MODE, _MERGES = 0, 2, 5, 6, 8, 23
+_RAGGED, _PREFILL, _DECODE, _SLIDING_PREFILL, _SLIDING_DECODE = range(15, 20)
+_ROPE_INLINE, _SLIDING_LAYER, _DEFAULT_WINDOW = 2, 3, 1024
+#: Each attention function ends with rotary_mode, rope_scale, rope_theta and sm_scale.
+_ROTARY_MODE = -4
+_FOREIGN = "it is not the function that TVM builds for these heads"
+
+
+class _Left(Exception):
+    """Says why a function stays as it was given."""
+
+
+@dataclass(frozen=True)
+class _Role:
+    kind: str
+    contract: Callable[[Sequence[Any], SourceOp], list[Kernel]]
+    #: TVM's function for the same sizes.
+    stock: tirx.PrimFunc
+    #: The parameters that it reads and then writes.
+    updated: tuple[int, ...] = ()
+
+
+def ServeKVCache(target: Target | str, *, fuse: bool = True, **options: Any) -> Pass:
+    """Follows `FuseKernels`, to whose refusals it adds. The options are `get_pipeline`'s.
+
+    With `fuse=False` it replaces only the merge, in which TVM's threads race.
+    """
+    resolved, settings = resolve_target(target), make_options(target, **options)
+
+    def transform(mod: tvm.IRModule, _: Any) -> tvm.IRModule:
+        graphs = {var: f for var, f in mod.functions_items() if isinstance(f, relax.Function)}
+        creators = [var for var, func in graphs.items() if any(map(_arguments, calls_in(func)))]
+        if not creators:
+            return mod
+        builder = relax.BlockBuilder(mod)
+        for var in creators:
+            server = _Server(mod, builder, resolved, settings, fuse)
+            builder.update_func(var, server.serve(mod[var]))
+        # A public function that has been replaced stays, for whoever calls it by name.
+        return relax.transform.DeadCodeElimination()(builder.get())
+
+    return tvm.transform.module_pass(transform, opt_level=0, name="relax_fuse.ServeKVCache")
+
+
+def _arguments(call: relax.Call) -> list[Any]:
+    """Those of a call that creates a cache; none for any other."""
+    is_pure = getattr(call.op, "name", None) == "relax.call_pure_packed"
+    callee, *arguments = call.args if is_pure else [call.op, *call.args]
+    creates = isinstance(callee, relax.ExternFunc) and callee.global_symbol == _CREATE
+    return arguments if creates and len(arguments) > _MERGES else []
+
+
+@dataclass
+class _Server:
+    mod: tvm.IRModule
+    builder: relax.BlockBuilder
+    target: Target
+    options: Options
+    fuse: bool
+
+    def serve(self, func: relax.Function) -> relax.Function:
+        self._declined = list(func.attrs.get(DECLINED_ATTRIBUTE, []))
+        func = tvm_ffi.structural_map(func, (relax.Call, self._rewritten))
+        return func.with_attr(DECLINED_ATTRIBUTE, self._declined)
+
+    def _rewritten(self, call: relax.Call) -> relax.Call:
+        if not (arguments := _arguments(call)):
+            return call
+        places = [_RAGGED, _PREFILL, _DECODE, _MERGES]
+        places += [_SLIDING_PREFILL, _SLIDING_DECODE] * _may_slide(arguments)
+        for place in places if self.fuse else [_MERGES]:
+            fields = list(getattr(arguments[place], "fields", ()))
+            at = int(place != _MERGES)  # The others follow the name of their backend.
+            if len(fields) <= at or not isinstance(given := fields[at], tvm.ir.GlobalVar):
+                continue  # It is absent, or a library's.
+            try:
+                func = self._replacement(given, place, arguments)
+            except _Left as reason:
+                self._declined.append([f"the cache keeps it, as {reason}", given.name_hint])
+            else:
+                fields[at] = self.builder.add_func(func, f"fused_{given.name_hint}")
+                arguments[place] = relax.Tuple(fields)
+        arguments[:0] = call.args[: len(call.args) - len(arguments)]
+        return tvm.ir.Call(call.op, arguments, ty_args=call.ty_args, ret_ty=call.ty)
+
+    def _replacement(self, var: Any, place: int, arguments: list[Any]) -> tirx.PrimFunc:
+        given = self.mod[var]
+        buffers = [x for x in getattr(given, "params", ()) if tirx.is_buffer_var(x)]
+        floats = [x for x in buffers if str(x.dtype) in dtypes.FLOATS]
+        if place == _MERGES:
+            role = self._merge(floats, arguments)
+        else:
+            role, given = self._attention(floats, place, arguments), _unrotated(given)
+        stock = role.stock if place == _MERGES else _unrotated(role.stock)
+        if not tvm_ffi.structural_equal(*(tirx.PrimFunc(f.params, f.body) for f in (given, stock))):
+            raise _Left(_FOREIGN)
+        return _generate(role, SourceOp(0, var.name_hint, ""), self.options)
+
+    def _merge(self, floats: list[Any], arguments: list[Any]) -> _Role:
+        heads, width = (getattr(arguments[at], "value", 0) for at in (_HEADS, _WIDTH))
+        if not (floats and heads and width):
+            raise _Left(_FOREIGN)
+        stock = _builders()._merge_state_inplace(heads, width, str(floats[0].dtype), self.target)
+        return _Role("pointwise", contracts.merge, stock, updated=(0, 1))
+
+    def _attention(self, floats: list[Any], place: int, arguments: list[Any]) -> _Role:
+        if getattr(arguments[_ROPE_MODE], "value", _ROPE_INLINE) == _ROPE_INLINE:
+            raise _Left("it may have to rotate each key as it attends")
+        sizes = [[getattr(n, "value", 0) for n in x.shape[1:]] for x in floats]
+        ranks = [2, 2, 2, 2, 1] if place == _RAGGED else [2, 4, 2, 1]
+        if list(map(len, sizes)) != ranks or not all(map(all, sizes)):
+            raise _Left(_FOREIGN)
+        (heads, depth), (_, width), dtype = sizes[0], sizes[-2], str(floats[0].dtype)
+        shared = sizes[1][0 if place == _RAGGED else 1]
+        if dtype not in dtypes.HALVES or max(depth, width) > widest_head(self.options.hardware):
+            raise _Left(f"heads of {max(depth, width)} {dtype} get no tensor cores on this GPU")
+        if heads % shared:
+            raise _Left(f"{heads} query heads cannot share {shared} heads of keys evenly")
+        if place == _RAGGED:
+            build = _builders()._attention_prefill_ragged
+            stock = build(shared, heads, depth, width, dtype, {}, self.target)
+            return _Role("attention", contracts.ragged_prefill, stock)
+        slides = place in (_SLIDING_PREFILL, _SLIDING_DECODE)
+        common = shared, heads, depth, dtype, slides, {}, self.target, sizes[1][2]
+        if place in (_DECODE, _SLIDING_DECODE):
+            stock = _builders()._attention_decode(*common)
+            return _Role("attention", contracts.paged_decode, stock)
+        if (window := _window(arguments) if slides else 0) is None:
+            raise _Left("the size of its window is not known")
+        stock = _builders()._attention_prefill(*common, window)
+        return _Role("attention", partial(contracts.paged_prefill, window=window), stock)
+
+
+def _builders() -> Any:
+    """Only a module with a cache waits for this import."""
+    from tvm.relax.frontend.nn.llm import kv_cache
+
+    return kv_cache
+
+
+def _known(shape: Any) -> list[int | None] | None:
+    values = getattr(shape.ty, "values", None)
+    return None if values is None else [getattr(value, "value", None) for value in values]
+
+
+def _may_slide(arguments: list[Any]) -> bool:
+    """Otherwise the cache never calls its functions for sliding windows."""
+    config, kinds = _known(arguments[_CONFIG]), _known(arguments[_KINDS])
+    if config is None or kinds is None:
+        return True
+    return config[4:5] != [0] or not {_SLIDING_LAYER, None}.isdisjoint(kinds)
+
+
+def _window(arguments: list[Any]) -> int | None:
+    config = _known(arguments[_CONFIG])
+    return None if config is None else [*config[5:], _DEFAULT_WINDOW][0]
+
+
+def _unrotated(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """As it is when it rotates nothing, which leaves out how the model scales its frequencies."""
+    mode = func.params[_ROTARY_MODE]
+
+    def choose(call: tvm.ir.Call) -> Any:
+        if not getattr(call.op, "name", "").endswith(".if_then_else"):
+            return call
+        test = call.args[0]
+        is_mode = isinstance(test, tirx.EQ) and test.a.same_as(mode)
+        return call.args[2] if is_mode and getattr(test.b, "value", None) == 1 else call
+
+    return tirx.PrimFunc(func.params, tvm_ffi.structural_map(func.body, (tvm.ir.Call, choose)))
+
+
+def _generate(role: _Role, source: SourceOp, options: Options) -> tirx.PrimFunc:
+    symbols, params = Symbols(), role.stock.params
+    tensors = {}
+    for param in filter(tirx.is_buffer_var, params):
+        shape, dtype = symbols.shape(param.shape), str(param.dtype)
+        # Tables are only ever looked up in. As columns, they get no variant for their alignment.
+        tensors[param] = Tensor(param.name, (*shape, *[ONE] * (dtype == "int32")), dtype)
+    old = {params[at]: tensors[params[at]] for at in role.updated}
+    updated = {replace(tensor, overwrites=tensor): param for param, tensor in old.items()}
+    arguments = [*(tensors.get(param) or symbols.scalar(param) for param in params), *updated]
+    names = {tensor: param for param, tensor in tensors.items()} | updated
+    scheduled = schedule_together(role.kind, role.contract(arguments, source), names, options)
+    attrs = {OPS_ATTRIBUTE: [source.name], "s_tir": True}
+    return prim_func(scheduled, params, names).with_attrs(attrs)
