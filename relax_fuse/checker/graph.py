@@ -12,6 +12,7 @@ import tvm_ffi
 from tvm import relax
 
 from relax_fuse.bridge.entry import entry_of
+from relax_fuse.bridge.updates import UPDATES_ATTRIBUTE, result_types, updates_of, with_updates
 
 from .reference.symbols import extents_of
 
@@ -50,6 +51,8 @@ class Graph:
     context: tvm.IRModule = field(default_factory=tvm.IRModule)
     attrs: Mapping[str, Any] = field(default_factory=dict)
     is_pure: bool = True
+    #: The output that each of these parameters is to hold, for as long as it is one, and fits.
+    updates: Mapping[relax.Var, relax.Var] = field(default_factory=dict)
 
     @staticmethod
     def of(mod: tvm.IRModule) -> Graph:
@@ -59,7 +62,10 @@ class Graph:
         del context["main"]
         attrs = {str(key): value for key, value in dict(main.attrs).items()}
         outputs = _fields(result, nodes)
-        return Graph(list(main.params), nodes, outputs, context, attrs, main.is_pure)
+        attrs.pop(UPDATES_ATTRIBUTE, None)
+        is_flat = len(result_types(main)) == len(outputs)
+        updates = {main.params[x]: outputs[at] for at, x in updates_of(main).items() if is_flat}
+        return Graph(list(main.params), nodes, outputs, context, attrs, main.is_pure, updates)
 
     @property
     def ops(self) -> list[str]:
@@ -77,6 +83,7 @@ class Graph:
     def pruned(self) -> Graph:
         """Without the ops and parameters that no output needs."""
         live, nodes = set(self.outputs), []
+        live.update([param for param, output in self.updates.items() if output in live])
         for node in reversed(self.nodes):
             if node.var in live or node.is_match_cast or not self.is_pure:
                 nodes.append(node)
@@ -102,6 +109,8 @@ class Graph:
             bindings += _bindings(builder, block, scope)
         main = _function(builder, self.params, bindings, [scope.get(v, v) for v in self.outputs])
         main = relax.Function(main.params, main.body, None, self.is_pure)
+        if updates := self._stated(main):
+            main = with_updates(main, updates)
         builder.add_func(main.with_attrs({**self.attrs, "global_symbol": "main"}), "main")
         tidy = [
             relax.transform.Normalize(),
@@ -109,6 +118,15 @@ class Graph:
             relax.transform.DeadCodeElimination(["main"]),
         ]
         return tvm.transform.Sequential(tidy)(builder.get())
+
+    def _stated(self, main: relax.Function) -> dict[int, int]:
+        stated: dict[int, int] = {}
+        for at, (output, ty) in enumerate(zip(self.outputs, result_types(main), strict=False)):
+            for position, param in enumerate(self.params):
+                is_meant = output.same_as(self.updates.get(param)) and param.ty.is_base_of(ty)
+                if is_meant and position not in stated.values():
+                    stated.setdefault(at, position)
+        return stated
 
 
 def is_symbol(var: relax.Var) -> bool:

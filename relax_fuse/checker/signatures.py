@@ -6,6 +6,7 @@ from typing import Any
 import tvm
 from tvm import relax
 
+from relax_fuse.bridge.updates import updates_of
 from relax_fuse.bridge.walks import calls_in
 
 from .reference.caches import packed_call
@@ -68,7 +69,8 @@ class Signature:
         """Each tensor that is written in place and returned, with its place among the results."""
         results = self._results(self.function.body.body)
         origins = ((self._origin(x), self._origin(x, False), at) for at, x in enumerate(results))
-        return {
+        stated = {self.params[param]: at for at, param in updates_of(self.function).items()}
+        return stated | {
             x: at
             for x, plain, at in origins
             if x in set(self.params) and not x.same_as(plain) and isinstance(x.ty, relax.TensorType)

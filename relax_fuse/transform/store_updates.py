@@ -7,6 +7,7 @@ from typing import Any
 
 import tvm
 from tvm import relax, tirx
+from tvm.relax.expr_functor import PyExprMutator, mutator
 
 from relax_fuse.bridge.updates import UPDATES_ATTRIBUTE, result_types, updates_of
 from relax_fuse.bridge.writes import Writes, declared_operands
@@ -17,25 +18,41 @@ from .repairs.written_constants import copy_of
 
 def store_updates(mod: tvm.IRModule) -> tvm.IRModule:
     """`mod` must have no dataflow blocks."""
-    if not (updating := updating_functions(mod)):
+    functions = {var: f for var, f in mod.functions_items() if isinstance(f, relax.Function)}
+    updating = {var: updates for var, f in functions.items() if (updates := updates_of(f))}
+    if not updating:
         return mod
+    copier = _Copier(mod, updating)
+    for var, func in functions.items():
+        if not updating.keys().isdisjoint(relax.analysis.all_global_vars(func)):
+            copier.builder_.update_func(var, copier.visit_expr(func))
+    mod = copier.builder_.get()
     builder, writes = relax.BlockBuilder(mod), Writes(mod)
     for var in updating:
         builder.update_func(var, _Storing(mod[var], builder, writes).function())
     return builder.get()
 
 
-def updating_functions(mod: tvm.IRModule) -> list[tvm.ir.GlobalVar]:
-    """Refuses one that the module itself calls, since its callers take it to have no effects."""
-    functions = {var: f for var, f in mod.functions_items() if isinstance(f, relax.Function)}
-    updating = [var for var, func in functions.items() if updates_of(func)]
-    for caller, func in functions.items() if updating else ():
-        for var in set(relax.analysis.all_global_vars(func)).intersection(updating):
-            raise UsageError(
-                f"{var.name_hint} has {UPDATES_ATTRIBUTE}, so {caller.name_hint} cannot call it; "
-                "only a function that is called from outside the module may update its parameters"
-            )
-    return updating
+@mutator
+class _Copier(PyExprMutator):
+    """To the module's other functions, one that updates is as pure as it is written."""
+
+    def __init__(self, mod: tvm.IRModule, updating: Mapping[Any, Mapping[int, int]]) -> None:
+        super().__init__(mod)
+        self._updating = updating
+
+    def visit_call_(self, call: relax.Call) -> relax.Expr:
+        if call.op not in self._updating:
+            return self.visit_expr_post_order(call)
+        arguments = list(map(self.visit_expr, call.args))
+        for at in self._updating[call.op].values():
+            arguments[at] = self.builder_.emit(copy_of(arguments[at]))
+        return relax.Call(call.op, arguments)
+
+    def visit_global_var_(self, var: tvm.ir.GlobalVar) -> relax.Expr:
+        if var in self._updating:
+            raise UsageError(f"{var.name_hint} has {UPDATES_ATTRIBUTE}, so it cannot be a closure")
+        return var
 
 
 class _Storing:

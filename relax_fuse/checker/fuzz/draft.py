@@ -74,6 +74,8 @@ class Draft:
         self.nodes: list[Node] = []
         #: What later ops may read, the newest last.
         self.tensors: list[relax.Var] = []
+        #: The latest value of each parameter that is updated in place.
+        self.updates: dict[relax.Var, relax.Var] = {}
         self.most_elements = rng.choices((600, 6_000, 40_000), (4, 5, 2))[0]
         self.symbols = [
             tirx.Var(name, "int64") for name in "nm"[: rng.choice((0,) * 7 + (1, 1, 2))]

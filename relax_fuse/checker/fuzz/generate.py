@@ -16,7 +16,7 @@ from ..shapes import outline_at
 from ..trials import Trial, aimed_trials, made
 from . import attention, contractions, elementwise, indexing, views
 from .draft import MOVES, Draft, Move, Unsuitable
-from .in_place import write_in_place
+from .in_place import STATE_MOVES, write_in_place
 
 _AIM = 1 / 16
 _FLOAT_EDGES = (np.nan, np.inf, -np.inf, 0.0, -0.0, 0.5, -1.5, 2.5, 300.0, -6e4, 1e-7, 1e20)
@@ -36,6 +36,8 @@ def generate(seed: int, steps: int | None = None) -> tuple[Graph, list[dict[str,
         write_at = rng.randrange(count) if seed % 8 == 7 else None
         for at in range(count):
             _step(draft, {write_in_place: 1} if at == write_at else MOVES)
+            while seed % 8 == 6 and draft.chance(0.4 if draft.updates else 0.7):
+                _step(draft, STATE_MOVES)
         if draft.tensors:
             return _finish(draft)
 
@@ -86,11 +88,12 @@ def _step(d: Draft, moves: dict[Move, float]) -> None:
 def _finish(d: Draft) -> tuple[Graph, list[dict[str, int]]]:
     read = {var for node in d.nodes for var in node.operands}
     outputs = [x for x in d.tensors if x not in read or d.chance(0.06)]
+    outputs += [new for new in d.updates.values() if new not in set(outputs)]
     if d.chance(0.02):
         outputs.append(d.pick(*outputs, *d.params))
     # An input such as (2 * n,) gives `n` no value, so each symbol has one that does.
     anchors = [relax.Var(f"{s.name}_long", relax.TensorType([s], "float32")) for s in d.symbols]
-    graph = Graph([*d.params, *anchors], d.nodes, outputs, d.functions).pruned()
+    graph = Graph([*d.params, *anchors], d.nodes, outputs, d.functions, updates=d.updates).pruned()
     if d.chance(0.2):
         graph = replace(graph, nodes=_grouped(d, graph.nodes))
     used = {s for param in graph.params for s in relax.analysis.tir_vars_in_type(param.ty)}

@@ -171,7 +171,10 @@ def _retyped(case: Case, inputs: Mapping[Any, Any], sizes: Mapping[Any, Any], le
         for node in case.graph.nodes
     ]
     outputs = [scope.get(var, var) for var in case.graph.outputs]
-    graph = replace(case.graph, params=list(params.values()), nodes=nodes, outputs=outputs)
+    updates = {scope.get(x, x): scope.get(new, new) for x, new in case.graph.updates.items()}
+    graph = replace(
+        case.graph, params=list(params.values()), nodes=nodes, outputs=outputs, updates=updates
+    )
     return Case(graph, {new: inputs[old] for old, new in params.items()})
 
 
