@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from relax_fuse.emit.emitter import Emitter
 from relax_fuse.emit.launch import Launch
+from relax_fuse.emit.overwriting import leave_to_owners
 from relax_fuse.emit.spelling import Parameters
 from relax_fuse.emit.tiling import position
 from relax_fuse.emit.vectors import heaviest, lane_count
@@ -21,7 +22,7 @@ from relax_fuse.ir.axes import (
 )
 from relax_fuse.ir.index import ONE, Index, Var, ceil_div
 from relax_fuse.ir.node import Rewriter
-from relax_fuse.ir.value import Value, masking, op
+from relax_fuse.ir.value import Value, op
 from relax_fuse.kinds.kernel import Kernel
 from relax_fuse.target.options import Options
 
@@ -120,10 +121,9 @@ def _transposing(
 
 
 def _store_all(emitter: Emitter, kernel: Kernel, mapping: Mapping[Var, Index], live: Value) -> None:
-    placed = kernel.rewritten(Rewriter(mapping))
-    if kernel.reads_what_it_overwrites:
-        # A thread past the end must not read the last vector, which its owner is storing.
-        placed = placed.rewritten(masking(live))
+    place = Rewriter(mapping)
+    leave_to_owners(place, kernel.stores, lambda _: live)
+    placed = kernel.rewritten(place)
     emitter.compute(*placed.roots)
     for store in placed.stores:
         emitter.store(store.tensor, store.offset, store.value, live, adds=store.onto is not None)

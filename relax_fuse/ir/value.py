@@ -249,10 +249,7 @@ def gather(tensor: Tensor, indices: Sequence[Index]) -> Value:
 
 def masked(value: Value, mask: Value) -> Value:
     """`value`, reading and checking only where `mask` holds."""
-    return value if mask is TRUE else masking(mask)(value)
 
-
-def masking(mask: Value) -> Rewriter:
     def restrict(node: Node) -> Node:
         if isinstance(node, Load):
             return load(node.tensor, node.indices, op("logical_and", node.mask, mask))
@@ -260,7 +257,7 @@ def masking(mask: Value) -> Rewriter:
             return lookup(node.value, node.extent, op("logical_and", node.active, mask), node.op)
         return node
 
-    return Rewriter({mask: mask}, restrict)
+    return value if mask is TRUE else Rewriter({mask: mask}, restrict)(value)
 
 
 def branch(condition: Value, then: Value, otherwise: Value) -> Value:

@@ -32,6 +32,7 @@ class GemmKernel(Kernel):
     name = "gemm"
     most_stages = 2 * LONGEST_EPILOGUE
     shows_its_threads = False
+    may_update = True
 
     @property
     def products(self) -> list[Reduce]:

@@ -39,6 +39,12 @@ class Store:
         return self.offset.free | self.mask.free
 
 
+def are_own_elements(loads: Sequence[Load], stored: Sequence[Index]) -> bool:
+    """Whether each of `loads` is at one of the offsets `stored`, none of which can repeat."""
+    may_repeat = any(index.free for index in find(Lookup, stored))
+    return all(use.offset in stored and not may_repeat for use in loads)
+
+
 class Draft(Protocol):
     """A kernel in the making, as its kind's rules see it. The planner's groups are these."""
 
@@ -78,7 +84,7 @@ class Kernel:
     has_own_elements: ClassVar[bool] = True
     #: Whether its work can be done at the points of another kernel's axes.
     joins_any: ClassVar[bool] = False
-    #: Whether it can load an element that it overwrites: only the thread that stores it does.
+    #: Whether its schedules can load an element that they overwrite.
     may_update: ClassVar[bool] = False
     #: Whether it can read what peers have sent where that lands, at an address found as it runs.
     can_read_peers: ClassVar[bool] = True
@@ -152,9 +158,19 @@ class Kernel:
         """The inputs whose storage its outputs take. Whatever reads them must come first."""
         return [tensor.overwrites for tensor in self.outputs if tensor.overwrites]
 
-    @property
-    def reads_what_it_overwrites(self) -> bool:
-        return not {load.tensor for load in self.loads}.isdisjoint(self.overwritten)
+    def can_update(self, old: Tensor) -> bool:
+        """Whether what it loads of `old` matters only to the thread that overwrites it."""
+        loads = [use for use in self.loads if use.tensor is old]
+        stored = [store.offset for store in self.stores if store.tensor.overwrites is old]
+        # Along its columns, a row's threads share out a reduction as they do the stores.
+        shared = [x for x in loads if not any(axis.role is Role.COLUMN for axis in x.free)]
+        spread = [s.value for s in self.stores if any(axis.role is Role.COLUMN for axis in s.free)]
+        return (
+            self.may_update
+            and are_own_elements(loads, stored)
+            and {*shared}.isdisjoint(find(Load, [*self.reductions, *spread]))
+            and {*loads}.isdisjoint(find(Load, find(Lookup, self.roots)))
+        )
 
     @property
     def outputs(self) -> list[Tensor]:

@@ -24,6 +24,7 @@ class RowKernel(Kernel):
     """Its one axis is the row. Reductions and stores may also run over column axes."""
 
     name = "row"
+    may_update = True
 
     @classmethod
     def obstacle(cls, draft: Draft, stage: Stage, instances: Sequence[Reduce]) -> str | None:

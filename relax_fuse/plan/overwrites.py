@@ -12,11 +12,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from relax_fuse.ir.index import Index
 from relax_fuse.ir.node import Node, Rewriter, find
 from relax_fuse.ir.stage import Stage, Write
-from relax_fuse.ir.value import Load, Lookup, Tensor, load
-from relax_fuse.kinds.kernel import Kernel
+from relax_fuse.ir.value import Load, Tensor, load
+from relax_fuse.kinds.kernel import Kernel, are_own_elements
 from relax_fuse.kinds.pointwise import PointwiseKernel
 
 from .group import Group
@@ -93,17 +92,11 @@ class Overwrites:
         writes = find(Write, group.definitions.values())
         loads = find(Load, map(stage.at, group.uses[stage.tensor]))
         return group.kind.may_update and all(
-            _are_own(
+            are_own_elements(
                 [x for x in loads if x.tensor is base], [w.offset for w in writes if w.base is base]
             )
             for base in {write.base for write in writes}
         )
-
-
-def _are_own(loads: Sequence[Load], stored: Sequence[Index]) -> bool:
-    """Whether each element that is read is read only by the thread that then stores it."""
-    may_repeat = any(index.free for index in find(Lookup, stored))
-    return all(use.offset in stored and not may_repeat for use in loads)
 
 
 def save_old_values(
@@ -120,7 +113,7 @@ def save_old_values(
     for at, kernel in kernels.items() if writes else ():
         copies = {}
         for old in dict.fromkeys(use.tensor for use in kernel.loads if use.tensor in writes):
-            if writes[old] < at or (writes[old] == at and not _updates(kernel, old)):
+            if writes[old] < at or (writes[old] == at and not kernel.can_update(old)):
                 copy = replace(old, name=f"{old.name}_saved", overwrites=None)
                 copies[old] = saved[writes[old]].setdefault(old, copy)
                 reason = f"{old.name} is copied, as its old values are read after it is overwritten"
@@ -132,11 +125,6 @@ def save_old_values(
         for at, original in enumerate(ordered)
         for step in (*(_saving(*pair, kernels[at]) for pair in saved[at].items()), original)
     ], refusals
-
-
-def _updates(kernel: Kernel, old: Tensor) -> bool:
-    stored = [store.offset for store in kernel.stores if store.tensor.overwrites is old]
-    return kernel.may_update and _are_own([x for x in kernel.loads if x.tensor is old], stored)
 
 
 def _reading(kernel: Kernel, copies: Mapping[Tensor, Tensor]) -> Kernel:

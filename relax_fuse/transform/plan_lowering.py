@@ -44,10 +44,8 @@ class PlanLowering:
             self._step(step)
         for version in self.plan.unreturned:
             # To TVM a write is pure, and would be dropped if nothing used its result.
-            self._bind(
-                "kept",
-                relax.call_packed("vm.builtin.copy", self._fetch(version), ty_args=relax.AnyType()),
-            )
+            use = relax.ExternFunc("vm.builtin.copy")
+            self._bind("kept", relax.Call(use, [self._fetch(version)], ty_args=[relax.AnyType()]))
         return relax.SeqExpr([relax.BindingBlock(self._bindings)], self.plan.result)
 
     @functools.cached_property

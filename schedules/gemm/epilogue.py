@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from relax_fuse.emit.emitter import Emitter, Given
+from relax_fuse.emit.overwriting import leave_to_owners
 from relax_fuse.emit.tiling import Lanes, position
 from relax_fuse.ir import dtypes
 from relax_fuse.ir.index import ONE, ZERO, Index, Var
@@ -58,6 +59,7 @@ def emit_epilogue(
         emitter.provide(given, name, (), u)
     of_row = op("logical_and", row.live, place(is_stored))
     whole = op("logical_and", of_row, column.live)
+    leave_to_owners(place, stores, lambda _: whole)
     once = op("logical_and", of_row, less(vector, ONE))
     placed = [
         (s, place(s.offset), place(s.value), once if of_rows and n not in s.free else whole)

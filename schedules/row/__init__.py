@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 
 from relax_fuse.emit.emitter import Emitter
 from relax_fuse.emit.launch import Launch
+from relax_fuse.emit.overwriting import leave_to_owners
 from relax_fuse.emit.spelling import Parameters, c_type, index_type
 from relax_fuse.emit.tiling import Position, position
 from relax_fuse.ir import dtypes
@@ -85,6 +86,7 @@ class _RowWriter:
         )
         mapping = {column: cover.at.index for column, cover in self._columns.items()}
         self._place = Rewriter({row: self._row.index, **mapping})
+        leave_to_owners(self._place, kernel.stores, lambda s: self._is_mine(self._column_of(s)))
 
     def launch(self) -> Launch:
         with self._emitter.checks_last():
@@ -210,10 +212,14 @@ class _RowWriter:
             sums = emitter.text_at(total, {row: "r + i"})
             emitter.line(f"RF_EACH(i, 2) {sums} = add({sums}, dots.share(i));")
 
+    def _is_mine(self, column: Var | None) -> Value:
+        """Whether this thread stores its place along `column`, or else what its row has one of."""
+        is_mine = self._columns[column].at.live if column else less(self._member, ONE)
+        return op("logical_and", self._row.live, is_mine)
+
     def _store(self, stores: Sequence[Store], column: Var | None) -> None:
         cover = self._columns[column] if column else None
-        is_mine = cover.at.live if cover else less(self._member, ONE)
-        live: Value = op("logical_and", self._row.live, is_mine)
+        live = self._is_mine(column)
         placed = [(s.tensor, self._place(s.offset), self._place(s.value)) for s in stores]
         with self._sweep(cover, [node for store in placed for node in store[1:]]):
             for tensor, offset, value in placed:

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import tvm
 from support.graphs import module, uniform
+from support.updates import put, updating
 from tvm.relax import op
 
 from relax_fuse import check, get_pipeline, pipeline
@@ -19,11 +20,12 @@ from relax_fuse.ir import value
 from relax_fuse.ir.index import ONE, ZERO, extremum
 from relax_fuse.ir.node import Rewriter
 from relax_fuse.ir.value import TRUE, Load, Lookup, Op, Reduce, load
+from relax_fuse.plan import function, overwrites
 from relax_fuse.schedules import dispatch, pointwise
 from relax_fuse.schedules.gemm import hooks
 from relax_fuse.target.options import resolve_target
 from relax_fuse.testing import assert_fused
-from relax_fuse.transform import FuseKernels
+from relax_fuse.transform import FuseKernels, GuardError, store_updates
 
 H100 = resolve_target("nvidia/nvidia-h100")
 WIDE_WARPS = resolve_target({"kind": "cuda", "arch": "sm_90a", "thread_warp_size": 64})
@@ -104,6 +106,39 @@ def test_negative_index_not_wrapped():
 
     inputs = [uniform(9, 8), np.array([-2], "int32")]
     assert caught(rewriting(clamp), gather(), inputs).kind == "mismatch"
+
+
+def overtaking(patch):
+    """Nothing keeps a read ahead of the write that takes its storage."""
+    patch.setattr(overwrites.Overwrites, "objection", lambda *_: None)
+    patch.setattr(overwrites.Overwrites, "writers_of", lambda *_: set())
+    patch.setattr(function, "save_old_values", lambda steps, _: (steps, []))
+
+
+def replacing(cache, ids, rows):
+    new = put(cache, ids, rows)
+    return new, op.take(cache, ids, 0) - op.take(new, ids, 0)
+
+
+def shifting(cache, *_):
+    return op.slice_scatter(cache, op.strided_slice(cache, [0], [0], [8]), 1, 9, 1)
+
+
+@pytest.mark.parametrize(("graph", "kind"), [(replacing, "mismatch"), (shifting, "fault")])
+def test_a_write_overtakes_a_read(graph, kind):
+    """The reader is a later kernel, or another thread of the same. The guard sees both too."""
+    mod = updating(graph, f32(9, 8), ((2,), "int32"), f32(2, 8))
+    assert caught(overtaking, mod).kind == kind
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(GuardError, match=r"\[overtaken\]"):
+        overtaking(patch)
+        get_pipeline(H100)(mod)
+
+
+def test_an_update_is_returned_but_not_stored():
+    def plant(patch):
+        patch.setattr(store_updates._Storing, "_stored", lambda _, result, __: result)
+
+    assert caught(plant, updating(op.add, f32(8), f32(8))).kind == "mismatch"
 
 
 def test_bias_twice():

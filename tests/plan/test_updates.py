@@ -197,6 +197,26 @@ def test_elementwise_updates_of_whole_tensors_are_one_kernel(device):
     assert_runs(mod, inputs, device, 1e-6)
 
 
+def add_and_normalise(residual, x, w):
+    total = bind(residual + x)
+    return total, rms_norm(total, bind(op.squeeze(cut(w, 0, 0, 1), 0)))
+
+
+@pytest.mark.parametrize(
+    ("step", "rows", "kind"),
+    [
+        (add_and_normalise, 5, "row"),
+        (lambda state, x, w: state + linear(x, w), 1, "row"),
+        (lambda state, x, w: state + linear(x, w), 70, "gemm"),
+    ],
+)
+def test_a_reduction_adds_to_its_state_as_it_stores(device, step, rows, kind):
+    inputs = [uniform(n, 72, dtype="float16", seed=at) for at, n in enumerate([rows, rows, 72])]
+    mod = updating(step, *inputs)
+    assert kinds(mod) == [kind]
+    assert_runs(mod, inputs, device, 8e-3)
+
+
 def test_a_dead_intermediate_is_not_copied(device):
     def graph(x, w, at, rows):
         return put(put(linear(x, w), at, rows), op.negative(at), op.abs(rows))
@@ -224,6 +244,22 @@ def test_attention_reads_the_cache_that_the_projections_wrote(device):
     mod = updating(step, *inputs, updates={0: "x0", 1: "x1"})
     assert set(kinds(mod)) == {"gemm", "attention"} and largest_store(mod) == x.size
     assert_fused(mod, inputs, device=device)
+
+
+def test_state_passes_from_call_to_call_and_callers_in_the_module_keep_theirs(device):
+    inputs = [CACHE, ids(1, 2, 3), ROWS]
+    step = updating(lambda x, at, y: (put(x, at, y, 1), op.sum(x, 1)), *inputs)["main"]
+    builder = relax.BlockBuilder()
+    builder.add_func(step.with_attr("global_symbol", "step"), "step")
+    mod = builder.get()
+    result = relax_fuse.check(mod, device=device, isolate=False, quiet=True, aim=0)
+    assert result.ok and len(result.calls) == 2
+
+    def twice(x, at, y):
+        callee = relax.BlockBuilder.current().add_func(mod["step"], "step")
+        return x, bind(callee(x, at, y))[0], bind(callee(x, op.negative(at), y))[0]
+
+    assert_runs(module(twice, *inputs), inputs, device)
 
 
 @pytest.mark.parametrize(

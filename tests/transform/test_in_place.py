@@ -15,6 +15,7 @@ from tvm.script import tirx as T
 
 import relax_fuse
 from relax_fuse.runner import build
+from relax_fuse.testing import assert_fused
 
 PIPELINES = ["fused", "unfused"]
 ROW = relax.TensorType((8,), "float32")
@@ -31,8 +32,15 @@ def added(func, name):
     return relax.BlockBuilder.current().add_func(func, name)
 
 
-def incremented(x):
-    increment = added(Indirect["increment"], "increment")
+@T.prim_func(private=True, s_tir=True)
+def increment_backwards(x: T.Buffer((8,), "float32")):
+    """It cannot be lifted, so its call stays a write."""
+    for i in range(8):
+        x[7 - i] = x[7 - i] + T.float32(1)
+
+
+def incremented(x, kernel=increment_backwards):
+    increment = added(kernel, "increment")
     return bind(op.call_tir_inplace(increment, relax.Tuple([x]), [0], ROW))
 
 
@@ -51,14 +59,18 @@ COPIES = [
 ]
 
 
-@pytest.mark.parametrize("pipeline", PIPELINES)
-def test_a_copy_is_kept_if_either_side_is_written(device, pipeline):
+@pytest.mark.parametrize(
+    ("pipeline", "is_lifted"), [*zip(PIPELINES, [False] * 2, strict=True), ("fused", True)]
+)
+def test_a_copy_is_kept_if_either_side_is_written(device, pipeline, is_lifted):
+    kernel = Indirect["increment"] if is_lifted else increment_backwards
+
     def graph(x):
         results = []
         for copy in COPIES:
             source, other = bind(op.negative(x)), bind(op.negative(x))
             twin, earlier = copy(source), copy(other)
-            results += [incremented(copy(x)), incremented(copy(source)), incremented(other)]
+            results += [incremented(y, kernel) for y in (copy(x), copy(source), other)]
             results += [twin, source, op.abs(earlier), earlier]
         return [x, *results]
 
@@ -208,7 +220,7 @@ def test_gathered_weights_are_read_before_they_are_written(device):
 
 def test_views_of_what_is_not_written_stay_free():
     mod = module(lambda x, y: (incremented(op.abs(x)), op.reshape(y, (2, 4))), *[uniform(8)] * 2)
-    assert [kernel.ops for kernel in relax_fuse.explain(mod).kernels] == [("abs", "increment")]
+    assert [kernel.ops for kernel in relax_fuse.explain(mod).kernels] == [("abs",), ("increment",)]
 
 
 @pytest.mark.parametrize("bounds", [(0, -1, 2), (-1, -1000, -1)])
@@ -230,3 +242,58 @@ def test_a_slice_of_symbolic_length_is_written(device, bounds):
     x = uniform(9)
     result = relax_fuse.run(module(graph, (("n",), "float32")), [x], device=device)
     np.testing.assert_array_equal(result, x[slice(*bounds)])
+
+
+def test_the_calls_that_tvm_makes_in_place_fuse_as_their_ops_did(device):
+    def graph(x, w, bias):
+        y = bind(op.matmul(x, w))
+        z = bind(op.nn.silu(bind(op.add(y, bias))))
+        return op.subtract(bind(op.multiply(z, z)), x)
+
+    mod = module(graph, *(uniform(24, 24, seed=seed) for seed in range(3)))
+    mod = relax.transform.DataflowUseInplaceCalls()(mod)
+    assert mod.script().count("call_tir_inplace") >= 3
+    assert_fused(mod, kernels=["gemm"], device=device)
+
+
+def test_a_fused_call_still_writes_the_callers_tensor(device):
+    """Its result is not returned, so only the caller's own tensor shows it."""
+
+    def graph(x):
+        once = incremented(x, Indirect["increment"])
+        return op.negative(incremented(once, Indirect["increment"]))
+
+    mod = module(graph, x := uniform(8))
+    assert len(relax_fuse.explain(mod).kernels) == 1
+    given = tvm.runtime.tensor(x, tvm.cuda() if device == "cuda" else tvm.cpu())
+    program = build(mod, device=device)
+    np.testing.assert_array_equal(program.vm["main"](given).numpy(), -(x + 1 + 1))
+    np.testing.assert_array_equal(given.numpy(), x + 1 + 1)
+
+
+@T.prim_func(private=True, s_tir=True)
+def add_mirrored(x: T.Buffer((8,), "float32")):
+    for i in range(8):
+        x[i] = x[i] + x[7 - i]
+
+
+@T.prim_func(private=True, s_tir=True)
+def increment_and_take(x: T.Buffer((8,), "float32"), y: T.Buffer((8,), "float32")):
+    for i in range(8):
+        x[i] = x[i] + T.float32(1)
+        y[i] = x[i]
+
+
+def test_loops_that_read_what_they_have_written_keep_their_meaning(device):
+    def graph(x):
+        def both(kernel, name):
+            operands = relax.Tuple([bind(op.negative(x))])
+            return bind(op.call_tir_inplace(added(kernel, name), operands, [0, -1], [ROW, ROW]))[1]
+
+        mirrored = incremented(bind(op.negative(x)), add_mirrored)
+        return mirrored, both(take_and_increment, "before"), both(increment_and_take, "after")
+
+    x = np.arange(8, dtype="float32")
+    mirrored = -np.array([7, 7, 7, 7, 11, 12, 13, 14])
+    results = relax_fuse.run(module(graph, x), [x], device=device)
+    np.testing.assert_array_equal(results, [mirrored, -x, 1 - x])
