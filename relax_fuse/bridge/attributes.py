@@ -5,6 +5,8 @@ from __future__ import annotations
 KIND_ATTRIBUTE, SCHEDULES_ATTRIBUTE = "relax_fuse.kind", "relax_fuse.schedules"
 
 OPS_ATTRIBUTE, SAVED_ATTRIBUTE = "relax_fuse.ops", "relax_fuse.bytes_saved"
+#: On a generated PrimFunc: the positions of the inputs that it writes in place, if there are any.
+OVERWRITES_ATTRIBUTE = "relax_fuse.overwrites"
 #: On a Relax function: for each refusal, its reason and then its ops.
 DECLINED_ATTRIBUTE = "relax_fuse.declined"
 

@@ -1,14 +1,13 @@
 """Builds and runs the program under test, and turns what goes wrong into data."""
 
 import traceback
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import tvm
-from tvm import relax
 
 from relax_fuse import runner
 from relax_fuse.emulator import KernelFault, UnsupportedInstruction
@@ -98,12 +97,12 @@ def _call(program: Any, inputs: Sequence[Any], observer: Observer) -> Run:
         return Run(None, tuple(observer.kernels), _failure(kind, error))
 
 
-def _run(program: Any, inputs: Sequence[Any], job: Job, functions: Collection[str]) -> Run:
+def _run(program: Any, inputs: Sequence[Any], job: Job, lowered: tvm.IRModule) -> Run:
     """Copying makes a GPU finish each kernel before the next, which would hide races among them."""
     is_watched = job.observe and job.device != "cuda"
-    run = watched = _call(program, inputs, observer := Observer(functions, is_watched))
+    run = watched = _call(program, inputs, observer := Observer(lowered, is_watched))
     if job.observe and not is_watched and not run.failure:
-        watched = _call(program, inputs, observer := Observer(functions, True))
+        watched = _call(program, inputs, observer := Observer(lowered, True))
     if watched.failure or not job.observe:
         return watched
     return replace(run, observation=observer.observation, observed_outputs=watched.outputs)
@@ -135,9 +134,8 @@ def events(job: Job, entered: Callable[[PassPath], None] = lambda _: None) -> It
         yield "run", Run(failure=replace(_failure("compile", error), in_pass=trace.culprit()))
         return
     yield "built", None
-    functions = {v.name_hint for v, f in lowered.functions_items() if isinstance(f, relax.Function)}
     for inputs in job.input_sets:
-        run = _run(program, inputs, job, functions)
+        run = _run(program, inputs, job, lowered)
         yield "run", run
         if run.failure:
             return

@@ -4,15 +4,19 @@ It needs nothing from the pipeline. A tensor is written by the first kernel that
 its allocation, and again by any that changes its bytes.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import tvm
 import tvm_ffi
+from tvm import relax
+
+from relax_fuse.bridge.attributes import OVERWRITES_ATTRIBUTE
 
 _ALLOCATION = "vm.builtin.alloc_tensor"
-# Beside a new result, an operand with more bytes is taken not to change, and is not copied again.
+# Beside a new result, an operand with more bytes is taken not to change, unless its kernel says so.
 _LARGEST_COMPARED = 2**24
 
 
@@ -65,15 +69,17 @@ def same_bytes(a: np.ndarray, b: np.ndarray) -> bool:
 
 
 class Observer:
-    """An instrument for one call of a program. Without `copies`, it only lists the kernels.
+    """An instrument for one call of a program. Without `copies`, it only lists the kernels."""
 
-    `functions` are the names of the Relax functions, whose calls are no kernels.
-    """
-
-    def __init__(self, functions: Collection[str], copies: bool) -> None:
+    def __init__(self, lowered: tvm.IRModule, copies: bool) -> None:
         self.kernels: list[str] = []
         self.observation = Observation()
-        self._functions, self._copies = functions, copies
+        named = {str(var.name_hint): func for var, func in lowered.functions_items()}
+        self._functions = {name for name, f in named.items() if isinstance(f, relax.Function)}
+        self._overwrites = {
+            name: f.attrs.get(OVERWRITES_ATTRIBUTE, ()) for name, f in named.items()
+        }
+        self._copies = copies
         # Keys keep their objects alive, so no address is taken for an earlier object's.
         self._memories: dict[Any, _Memory] = {}
         self._handed: dict[Any, dict[int, None]] = {}
@@ -111,7 +117,12 @@ class Observer:
         ]
         if not _is_bookkeeping(name):
             has_results = any(memory.number is None for memory in given.values())
-            targets += [x for x, at in given.items() if not (has_results and _is_large(at.held))]
+            stated = {arguments[int(at)] for at in self._overwrites.get(name, ())}
+            targets += [
+                x
+                for x, at in given.items()
+                if x in stated or not (has_results and _is_large(at.held))
+            ]
             # A cache gives back what it was handed before.
             for holder in filter(_is_opaque, arguments):
                 self._handed[holder] = read = {**self._handed.get(holder, {}), **read}

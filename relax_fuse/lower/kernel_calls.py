@@ -8,7 +8,12 @@ from dataclasses import dataclass
 
 from tvm import relax, tirx
 
-from relax_fuse.bridge.attributes import OPS_ATTRIBUTE, SAVED_ATTRIBUTE, UNDECIDED_ATTRIBUTE
+from relax_fuse.bridge.attributes import (
+    OPS_ATTRIBUTE,
+    OVERWRITES_ATTRIBUTE,
+    SAVED_ATTRIBUTE,
+    UNDECIDED_ATTRIBUTE,
+)
 from relax_fuse.bridge.sizes import Names, passed_as, to_tir
 from relax_fuse.emit.launch import Launch
 from relax_fuse.ir.index import Symbol
@@ -96,6 +101,8 @@ def call_kernel(
         "s_tir": True,
         "tirx.noalias": True,
     }
+    if fresh != outputs:
+        attrs[OVERWRITES_ATTRIBUTE] = [at for at in places if at >= 0]
     func = prim_func(kernel, params, {**buffers, **own}).with_attrs(attrs)
     global_var = builder.add_func(func, kernel.name)
     arguments = [*inputs.values(), *map(passed_as, scalars)]

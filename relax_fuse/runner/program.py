@@ -105,6 +105,7 @@ class Program:
         if observer:
             self.vm.set_instrument(observer)
             observer.begin(inputs, arguments)
+        fresh += state  # The previous call may still be writing it.
         with self._emulated.checked_call(read_only, fresh) if self._emulated else nullcontext():
             result = self.vm[_ENTRY](*arguments)
         self._memory.sync()

@@ -3,6 +3,7 @@
 import pytest
 import tvm
 from support.graphs import module
+from support.updates import put, updating
 from tvm import relax, s_tir, te, tirx
 from tvm.relax import op
 from tvm.relax.backend.cuda import pipeline as stock
@@ -351,6 +352,23 @@ def test_a_dropped_mask_of_a_store(monkeypatch):
     store = Emitter.store
     monkeypatch.setattr(Emitter, "store", lambda self, *args, **_: store(self, *args[:3]))
     assert our_faults(module(lambda x: op.sum(x, 1), f32(4096, 512))).keys() == {"race"}
+
+
+@pytest.mark.parametrize(
+    ("write", "offset_of", "kind"),
+    [
+        (put, Rewriter(visit=without_lookups), "indirect"),
+        (lambda x, _, y: op.slice_scatter(x, y, 5, 6, 1), lambda at: at - 5 * 64, "selection"),
+    ],
+)
+def test_rows_that_are_written_elsewhere(monkeypatch, write, offset_of, kind):
+    store = Emitter.store
+
+    def elsewhere(self, tensor, offset, *args, **options):
+        store(self, tensor, offset_of(offset), *args, **options)
+
+    monkeypatch.setattr(Emitter, "store", elsewhere)
+    assert kind in our_faults(updating(write, f32(40, 64), i32(1), f32(1, 64)))
 
 
 def test_a_grid_without_its_last_block(monkeypatch):

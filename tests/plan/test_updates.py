@@ -8,6 +8,7 @@ from support.updates import kernels_of, largest_store, put, updating
 from tvm import relax
 
 import relax_fuse
+from relax_fuse.checker import observation
 from relax_fuse.checker.reference import evaluate
 from relax_fuse.errors import UsageError
 from relax_fuse.testing import assert_fused
@@ -225,6 +226,16 @@ def test_a_dead_intermediate_is_not_copied(device):
     mod = module(graph, *inputs)
     assert [len(kernel.overwritten) for kernel in kernels_of(mod)] == [0, 1, 1]
     assert_runs(mod, inputs, device, 1e-5)
+
+
+def test_the_checker_sees_a_large_cache_change_beside_a_new_result(device, monkeypatch):
+    def graph(cache, rows):
+        new = bind(by_slice(cache, doubled := bind(rows + rows), None))
+        return new, doubled, op.sum(new, 1)
+
+    monkeypatch.setattr(observation, "_LARGEST_COMPARED", 0)
+    mod = updating(graph, CACHE, ROWS)
+    assert_fused(mod, kernels=["pointwise", "row"], device=device, aim=0)
 
 
 def test_attention_reads_the_cache_that_the_projections_wrote(device):
