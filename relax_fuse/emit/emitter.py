@@ -67,6 +67,8 @@ class Emitter:
     def __init__(self, parameters: Parameters) -> None:
         self.lines: list[str] = []
         self.parameters = parameters
+        #: Tensors that would only crowd the caches.
+        self.read_once: set[Tensor] = set()
         self._unchecked: list[Lookup] = []
         self._holds_checks = False
         self._known: dict[Node, _Array] = {}
@@ -307,9 +309,10 @@ class Emitter:
         arguments = [name + "".join(f"[{self.text(dim)}]" for dim in outer)]
         arguments.append(self.address(load.tensor, run.start))
         arguments += [] if load.mask is TRUE else [self.text(load.mask)]
+        function = "load_once" if load.tensor in self.read_once else "load"
         self.line(
             f"{type_name} {name}{_extents(outer)}[{run.count}]; "
-            f"{self._loops(outer)}load<{run.count}, {run.width}>({', '.join(arguments)});"
+            f"{self._loops(outer)}{function}<{run.count}, {run.width}>({', '.join(arguments)});"
         )
 
     def _window(self, tensor: Tensor, offset: Index, mask: Value, *, exact: bool) -> Window | None:

@@ -34,10 +34,10 @@ class Lanes:
     count: int
 
     @classmethod
-    def unroll(cls, emitter: Emitter, count: int, extent: Index) -> Lanes:
+    def unroll(cls, emitter: Emitter, count: int, extent: Index, prefix: str = "") -> Lanes:
         width = math.gcd(count, extent.factor)
-        part = emitter.unroll("part", count // width)
-        return cls(part, emitter.unroll("lane", width, lanes=True), width, count)
+        part = emitter.unroll(f"{prefix}part", count // width)
+        return cls(part, emitter.unroll(f"{prefix}lane", width, lanes=True), width, count)
 
     @property
     def index(self) -> Index:

@@ -76,6 +76,8 @@ class Kernel:
     fills_padding: bool = True
     #: For the report. With symbolic sizes it is a formula.
     bytes_saved: int | str = 0
+    #: Inputs that it may read while the kernel ahead of it still runs.
+    settled: frozenset[Tensor] = frozenset()
 
     name: ClassVar[str]
     #: A limit on its registers and its compile time.

@@ -83,6 +83,10 @@ class Hardware:
         return self.arch >= 90 and self.warp_size == 32
 
     @property
+    def has_clusters(self) -> bool:
+        return self.arch >= 90 and self.warp_size == 32
+
+    @property
     def reaches_peers(self) -> bool:
         """Whether it has the acquiring loads and the naps by which a kernel waits for a peer."""
         return self.arch >= 70

@@ -34,6 +34,23 @@ RF_INLINE void load(T* values, const T* from, bool mask = true) {
     packed.unpack(values + i * Width);
   }
 }
+// As `load`, for what is not read again: it is the first to leave the caches.
+template <int Count, int Width, class T>
+RF_INLINE void load_once(T* values, const T* from, bool mask = true) {
+  if constexpr (Width * sizeof(T) < 16 || sizeof(T) == 8 || __CUDA_ARCH__ < 800)
+    load<Count, Width>(values, from, mask);
+  else
+    RF_EACH(i, Count / Width) {
+      Packed<T, Width> packed = {};
+      auto& to = packed.words;
+      // Being volatile keeps it behind the wait for the previous kernel.
+      if (mask)
+        asm volatile("ld.global.cs.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                     : "l"(from + i * Width));
+      packed.unpack(values + i * Width);
+    }
+}
 template <int Count, int Width, class T> RF_INLINE void store(T* to, const T* values) {
   RF_EACH(i, Count / Width)
     reinterpret_cast<Packed<T, Width>*>(to)[i] = Packed<T, Width>::of(values + i * Width);

@@ -34,7 +34,7 @@ def pack_operands(problem: Problem, options: Options) -> tuple[list[Launch], Pro
     """The launches that pack, and the problem that reads what they wrote."""
     batch, m, n, k = (extent.constant or 0 for extent in problem.extents)
     is_large = problem.dtype in dtypes.HALVES and batch * m * n * k >= _FEWEST_TERMS
-    if not is_large or options.is_linked or _skips_work(problem):
+    if not is_large or options.is_linked or skips_work(problem):
         return [], problem
     launches, packed = [], {}
     for operand in problem.operands:
@@ -49,7 +49,7 @@ def pack_operands(problem: Problem, options: Options) -> tuple[list[Launch], Pro
     return launches, read_problem(problem.kernel.rewritten(Rewriter(packed)), options)
 
 
-def _skips_work(problem: Problem) -> bool:
+def skips_work(problem: Problem) -> bool:
     k, sides = problem.left.k, problem.kernel.axes[1:]
     tile = {axis: (Var("first", axis.extent), Var("last", axis.extent)) for axis in sides}
     terms = live_range(problem.live_terms, k, tile)

@@ -17,7 +17,7 @@ from relax_fuse.emit.overwriting import leave_to_owners
 from relax_fuse.emit.spelling import Parameters, c_type, index_type
 from relax_fuse.emit.tiling import Position, position
 from relax_fuse.ir import dtypes
-from relax_fuse.ir.axes import estimate
+from relax_fuse.ir.axes import estimate, power_of_two_at_least
 from relax_fuse.ir.index import ONE, ZERO, Axis, Index, Role, Var, as_index, ceil_div
 from relax_fuse.ir.node import Node, Rewriter, find, postorder
 from relax_fuse.ir.value import TRUE, Op, Reduce, Value, before_widening, const, less, op
@@ -32,8 +32,7 @@ _SYMBOLIC_LENGTHS = (256, 1024, 4096)
 
 def schedule_row(kernel: Kernel, options: Options, *, is_main: bool = True) -> list[Launch]:
     """One launch, or for a symbolic row length one for each range of it."""
-    columns = [axis for axis in find(Axis, kernel.roots) if axis.role is Role.COLUMN]
-    columns = sorted(columns, key=lambda c: -estimate(c.extent)) or [Axis.of(Role.COLUMN, ONE)]
+    columns = _columns_of(kernel)
     symbolic = [column.extent for column in columns if column.extent.constant is None]
     is_across = runs_across(kernel, columns[0])
     lengths = _SYMBOLIC_LENGTHS if is_main else _SYMBOLIC_LENGTHS[1:2]
@@ -46,10 +45,38 @@ def schedule_row(kernel: Kernel, options: Options, *, is_main: bool = True) -> l
             fits = op(
                 "logical_and", less(ZERO, symbolic[0]), less(symbolic[0], as_index(longest + 1))
             )
-        launch = _RowWriter(kernel, columns, layout, options).launch()
+        launch = _launch(kernel, layout, options)
         launches.append(replace(launch, condition=op("logical_and", remaining, fits)))
         remaining = op("logical_and", remaining, op("logical_not", fits))
     return launches
+
+
+def emit_in_one_block(
+    emitter: Emitter, kernel: Kernel, thread: Var, rows: int, options: Options
+) -> None:
+    """All of `kernel`, which has at most `rows` rows, within the block of another."""
+    teams = power_of_two_at_least(rows)
+    layout = Layout(int(thread.extent.hi) // teams, teams, row_lanes=1, is_across=False)
+    _RowWriter(emitter, kernel, layout, ZERO, thread, options).write()
+
+
+def _columns_of(kernel: Kernel) -> list[Axis]:
+    """The longest first."""
+    columns = [axis for axis in find(Axis, kernel.roots) if axis.role is Role.COLUMN]
+    return sorted(columns, key=lambda c: -estimate(c.extent)) or [Axis.of(Role.COLUMN, ONE)]
+
+
+def _launch(kernel: Kernel, layout: Layout, options: Options) -> Launch:
+    emitter, threads = Emitter(Parameters(kernel.outputs)), layout.team * layout.teams
+    blocks = ceil_div(kernel.axes[0].extent // layout.row_lanes, layout.teams)
+    writer = _RowWriter(emitter, kernel, layout, *emitter.place(blocks, threads), options)
+    writer.write()
+    schedule = (
+        f"teams of {layout.team}, {'across' if layout.is_across else 'along'} memory, "
+        f"{'held in registers' if writer.holds_rows else 'streamed'}"
+    )
+    headers = ("cuda/reduce.cuh",)
+    return Launch(schedule, emitter.parameters, emitter.lines, blocks, threads, headers=headers)
 
 
 @dataclass(frozen=True)
@@ -63,14 +90,18 @@ class _Columns:
 
 class _RowWriter:
     def __init__(
-        self, kernel: Kernel, columns: Sequence[Var], layout: Layout, options: Options
+        self,
+        emitter: Emitter,
+        kernel: Kernel,
+        layout: Layout,
+        block: Index,
+        thread: Var,
+        options: Options,
     ) -> None:
         self._kernel, self._layout, self._options = kernel, layout, options
-        self._emitter = emitter = Emitter(Parameters(kernel.outputs))
+        self._emitter, columns = emitter, _columns_of(kernel)
         (row,) = kernel.axes
         self._threads = layout.team * layout.teams
-        self._blocks = ceil_div(row.extent // layout.row_lanes, layout.teams)
-        block, thread = emitter.place(self._blocks, self._threads)
         if layout.is_across:
             self._member, team = thread // layout.teams, thread % layout.teams
         else:
@@ -88,7 +119,11 @@ class _RowWriter:
         self._place = Rewriter({row: self._row.index, **mapping})
         leave_to_owners(self._place, kernel.stores, lambda s: self._is_mine(self._column_of(s)))
 
-    def launch(self) -> Launch:
+    @property
+    def holds_rows(self) -> bool:
+        return all(cover.step is None for cover in self._columns.values())
+
+    def write(self) -> None:
         with self._emitter.checks_last():
             for reductions in _rounds(self._kernel):
                 self._reduce(reductions)
@@ -96,21 +131,6 @@ class _RowWriter:
                 stores = [s for s in self._kernel.stores if self._column_of(s) is column]
                 if stores:
                     self._store(stores, column)
-        layout = self._layout
-        is_held = all(cover.step is None for cover in self._columns.values())
-        schedule = (
-            f"teams of {layout.team}, {'across' if layout.is_across else 'along'} memory, "
-            f"{'held in registers' if is_held else 'streamed'}"
-        )
-        emitter = self._emitter
-        return Launch(
-            schedule,
-            emitter.parameters,
-            emitter.lines,
-            self._blocks,
-            self._threads,
-            headers=("cuda/reduce.cuh",),
-        )
 
     def _cover(self, column: Var, number: int) -> _Columns:
         layout, emitter = self._layout, self._emitter

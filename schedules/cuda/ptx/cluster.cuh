@@ -1,0 +1,16 @@
+// The shared memory of the other blocks of a cluster.
+
+#pragma once
+
+#include "cuda/scalar.cuh"
+
+namespace rf::ptx {
+
+// What `own` points to in this block's shared memory, in that of the cluster's block `block`.
+template <int Cluster, class T> RF_INLINE const T* in_block(int block, const T* own) {
+  u64 address = reinterpret_cast<u64>(own);
+  if constexpr (Cluster > 1) asm("mapa.u64 %0, %0, %1;" : "+l"(address) : "r"(block));
+  return Cluster > 1 ? reinterpret_cast<const T*>(address) : own;
+}
+
+}  // namespace rf::ptx
