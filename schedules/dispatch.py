@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
@@ -19,6 +20,7 @@ from relax_fuse.kinds.ordering import DrawKernel, ScanKernel, SortKernel
 from relax_fuse.kinds.routing import RoutingKernel
 from relax_fuse.kinds.row import RowKernel
 from relax_fuse.kinds.scatter import ScatterKernel
+from relax_fuse.kinds.siblings import SiblingKernel
 from relax_fuse.lower.kernel_calls import Scheduled
 from relax_fuse.plan.abilities import Abilities
 from relax_fuse.target.hardware import Hardware
@@ -26,7 +28,8 @@ from relax_fuse.target.options import Options
 
 from .attention import schedule_attention, widest_head
 from .collective.collect import schedule_collect
-from .gemm import schedule_gemm
+from .gemm import schedule_gemm, schedule_matrix_vector, thin_tiles
+from .gemm.siblings import can_share_launch, schedule_siblings
 from .gemm.tile_sizes import tile_sides
 from .ordering.draw import schedule_draw
 from .ordering.routing import schedule_routing
@@ -38,7 +41,9 @@ from .scatter import schedule_scatter
 
 
 def abilities(hardware: Hardware) -> Abilities:
-    return Abilities(hardware, max(tile_sides(hardware)), widest_head(hardware))
+    can_share = functools.partial(can_share_launch, options=Options(hardware))
+    tile, head = max(tile_sides(hardware)), widest_head(hardware)
+    return Abilities(hardware, tile, head, thin_tiles.MOST_ROWS, can_share)
 
 
 def schedule(kernel: Kernel, options: Options) -> list[Launch]:
@@ -59,6 +64,8 @@ def _variants(kernel: Kernel, options: Options) -> list[Launch]:
         return schedule_draw(kernel, options)
     if isinstance(kernel, CombineKernel):
         return [schedule_collect(kernel)]
+    if isinstance(kernel, SiblingKernel):
+        return schedule_siblings(kernel, options)
     variant = aligned_variant(kernel)
     if variant is None:
         return _launches(kernel, options, is_main=True)
@@ -77,7 +84,8 @@ def _launches(kernel: Kernel, options: Options, *, is_main: bool) -> list[Launch
     if isinstance(kernel, ScanKernel):
         return schedule_scan(kernel, options)
     if isinstance(kernel, RowKernel):
-        return schedule_row(kernel, options, is_main=is_main)
+        thin = schedule_matrix_vector(kernel, options)
+        return thin or schedule_row(kernel, options, is_main=is_main)
     return [schedule_pointwise(kernel, options)]
 
 

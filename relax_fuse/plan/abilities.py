@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from relax_fuse.kinds.gemm import GemmKernel
+from relax_fuse.kinds.kernel import Kernel
 from relax_fuse.target.hardware import Hardware
 
 
@@ -14,3 +17,7 @@ class Abilities:
     gemm_tile: int
     #: The most features that a key or a value may have in a pass over keys.
     widest_head: int
+    #: Up to this many rows, a product's columns may lie anywhere in its weights at no cost.
+    thin_rows: int
+    #: Whether these products, and a row kernel ahead of them if one is given, can be one launch.
+    can_share_launch: Callable[[Sequence[GemmKernel], Kernel | None], bool]

@@ -29,6 +29,8 @@ from .overwrites import save_old_values
 from .placement import place_exchanges
 from .planner import group_stages
 from .refusal import Refusal
+from .settled import mark_settled
+from .siblings import join_siblings
 from .steps import Branch, Kept, Named, Plan, Step
 from .storage import Lifting, plan_storage
 from .traffic import with_bytes_saved
@@ -133,6 +135,9 @@ class _Sequence:
         placed = place_exchanges(self._steps, self._aliases, self._is_fused)
         placed, refusals = save_old_values(placed, sources := self._lifter.sources)
         refusals = [*self._refusals, *refusals]
+        if context.fuse:
+            placed = join_siblings(placed, self._aliases, context.abilities)
+            placed = mark_settled(placed, sources, params)
         plan = Plan(stages, placed, sources, self._aliases, refusals, body.body, updated)
         if verifier.is_on:
             verify_plan(plan)

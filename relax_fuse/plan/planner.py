@@ -27,7 +27,7 @@ from .index_checks import with_checks, without_unused_checks
 from .overwrites import Overwrites, readers_first
 from .padding import mark_padding
 from .policy import Policy
-from .reductions import epilogue_ends, readers_of, row_statistics
+from .reductions import epilogue_ends, joins_within_products, readers_of, row_statistics
 from .refusal import Refusal
 from .scatter_add import join_scatter_adds
 from .split import split_long_reductions
@@ -92,6 +92,7 @@ class _Planner:
         ends = epilogue_ends(stages, self._readers, needed)
         self._policy = Policy(chain_costs(stages, needed), ends, abilities)
         self._statistics = row_statistics([s for s in stages if s.tensor not in partials])
+        self._joins = joins_within_products(stages, abilities.thin_rows)
         self._groups: dict[Group, None] = {}
         self._users: dict[Tensor, dict[Group, None]] = {}
         self._merged_into: dict[Group, Group] = {}
@@ -178,7 +179,7 @@ class _Planner:
         return None
 
     def _fuse(self, stage: Stage, group: Group) -> None:
-        if self._policy.wants_parts_apart(stage):
+        if self._policy.wants_parts_apart(stage) or stage.tensor in self._joins:
             group.unroll_parts(stage)
         group.fuse(stage)
         group.readers |= self._overwrites.writers_of(use.tensor for use in stage.loads) - {group}

@@ -5,9 +5,10 @@ from __future__ import annotations
 import heapq
 from collections.abc import Collection, Mapping, Sequence
 
-from relax_fuse.ir.axes import estimate
+from relax_fuse.ir.axes import estimate, size
+from relax_fuse.ir.index import ONE
 from relax_fuse.ir.stage import Stage
-from relax_fuse.ir.value import Reduce, Tensor, factors
+from relax_fuse.ir.value import Op, Reduce, Tensor, factors
 from relax_fuse.kinds.gemm import LONGEST_EPILOGUE
 
 
@@ -31,6 +32,34 @@ def row_statistics(stages: Sequence[Stage]) -> dict[Tensor, Reduce]:
         elif not factors(stage.reduction) and not stage.running:
             statistics[stage.tensor] = stage.reduction
     return statistics
+
+
+def joins_within_products(stages: Sequence[Stage], most_rows: int) -> set[Tensor]:
+    """Concatenations of parts of one product of few rows, such as a rotary embedding makes.
+
+    With those parts side by side in a thread, they are a pair of products and its epilogue.
+    """
+    origins: dict[Tensor, Tensor] = {}
+    joins = set()
+    for stage in stages:
+        if stage.reduction:
+            if _has_few_rows(stage.reduction, most_rows):
+                origins[stage.tensor] = stage.tensor
+        elif len(found := {origins[x.tensor] for x in stage.loads if x.tensor in origins}) == 1:
+            origins[stage.tensor] = found.pop()
+            parts = [use for use in stage.loads if use.mask.free]
+            if len(parts) == 2 and all(use.tensor in origins for use in parts):
+                joins.add(stage.tensor)
+    return joins
+
+
+def _has_few_rows(reduction: Reduce, most_rows: int) -> bool:
+    body = reduction.body
+    if reduction.combine != "add" or not isinstance(body, Op) or body.name != "mul":
+        return False
+    left, right = (side.free for side in body.args)
+    rows, columns = sorted((size(left - right), size(right - left)), key=estimate)
+    return rows.hi <= most_rows and columns is not ONE
 
 
 def epilogue_ends(

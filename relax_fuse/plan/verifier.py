@@ -5,11 +5,14 @@ from __future__ import annotations
 from relax_fuse.ir.index import Role
 from relax_fuse.ir.verifier import require, verify_value
 from relax_fuse.kinds.kernel import Kernel
+from relax_fuse.kinds.siblings import SiblingKernel
 
 from .steps import Linked, Outside, Plan
 
 
 def verify_kernel(kernel: Kernel) -> None:
+    for member in kernel.members if isinstance(kernel, SiblingKernel) else ():
+        verify_kernel(member)
     where = f"the {kernel.name} kernel of {[tensor.name for tensor in kernel.outputs]}"
     require(set(kernel.inputs).isdisjoint(kernel.outputs), where, "it reads what it stores")
     require(all(len(use.indices) == 1 for use in kernel.loads), where, "an offset is not flat")

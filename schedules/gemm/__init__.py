@@ -12,6 +12,7 @@ from relax_fuse.ir.index import ONE, ZERO, Index, as_index
 from relax_fuse.ir.node import Rewriter
 from relax_fuse.ir.value import FALSE, TRUE, Const, Tensor, Value, const, less, op
 from relax_fuse.kinds.gemm import GemmKernel
+from relax_fuse.kinds.matrix_vector import as_product
 from relax_fuse.kinds.pointwise import PointwiseKernel
 from relax_fuse.kinds.row import RowKernel
 from relax_fuse.target.options import Options
@@ -31,6 +32,8 @@ from .thin_tiles import row_ranges
 
 #: A symbolic M gets a kernel for each of these ranges: its upper end, and the M to tune for.
 _ROW_RANGES = ((64, 32), (512, 256), (None, 4096))
+#: With fewer columns or terms than this, a row kernel has the better layouts.
+_SHORTEST_SIDE = 256
 
 _MainLoop = Callable[[Problem, float, Options], Launch]
 
@@ -47,6 +50,18 @@ def schedule_gemm(kernel: GemmKernel, options: Options, *, is_main: bool = True)
     launches = [*fills, *thin, *schedule_beyond(problem, max(ends, default=0), options, is_main)]
     # An empty tensor has no row for an index to clamp to.
     return when(less(ZERO, kernel.outputs[0].size), launches) if fills else launches
+
+
+def schedule_matrix_vector(kernel: RowKernel, options: Options) -> list[Launch]:
+    """No launches unless `kernel` is a layer of a model, given one token."""
+    product = as_product(kernel)
+    if product is None or any(store.onto is not None for store in kernel.stores):
+        return []
+    problem = read_problem(product, options)
+    is_layer = min(map(estimate, problem.extents[2:])) >= _SHORTEST_SIDE
+    if not is_layer or not row_ranges([problem], options):
+        return []
+    return [schedule_thin([problem], 1, kernel.settled, options)]
 
 
 def by_ranges(

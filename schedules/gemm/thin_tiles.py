@@ -20,7 +20,7 @@ from .problem import Problem
 
 #: Beyond this, loading the left operand for each few columns costs more than tiles do. Unpacking
 #: weights into tiles costs more still, so that those stay thin for longer.
-_MOST_ROWS, _MOST_ROWS_IF_PACKED = 16, 64
+MOST_ROWS, _MOST_ROWS_IF_PACKED = 16, 64
 #: One product of a batch must be this large, or a block would be mostly idle.
 _FEWEST_WEIGHTS_IF_BATCHED = 1 << 16
 #: A symbolic M gets a kernel for each of several ranges only with this many weights.
@@ -88,7 +88,7 @@ def row_ranges(problems: Sequence[Problem], options: Options) -> list[int]:
     if (rows := problems[0].extents[1].constant) is not None:
         return [rows] if 0 < rows <= most else []
     is_large = sum(map(_weights, problems)) >= _FEWEST_WEIGHTS_FOR_RANGES
-    ends = _ROW_RANGES if is_large else (_MOST_ROWS,)
+    ends = _ROW_RANGES if is_large else (MOST_ROWS,)
     return [end for end in ends if problems[0].extents[1].factor <= end <= most]
 
 
@@ -100,7 +100,7 @@ def _most_rows(problem: Problem, options: Options) -> int:
     if batch is not ONE and _weights(problem) < _FEWEST_WEIGHTS_IF_BATCHED:
         return 0
     is_packed = is_on_tensor_cores(problem) and _bytes_per_weight(problem) < 2
-    return _MOST_ROWS_IF_PACKED if is_packed else _MOST_ROWS
+    return _MOST_ROWS_IF_PACKED if is_packed else MOST_ROWS
 
 
 def _weights(problem: Problem) -> float:
@@ -145,6 +145,10 @@ def choose(
     slices = min(steps, 16 if per_sm <= 1 and not is_heavy else 8 if per_sm <= 4 else 4)
     across = power_of_two_at_most(min(per_sm / 1.4, 8 if has_prologue else 4 / slices))
     slices = min(slices, 8 // across) if across > 1 else slices
+    in_one = max(
+        replace(t, across=across).shared_bytes(p) for p, t in zip(problems, tilings, strict=True)
+    )
+    slices = min(slices, power_of_two_at_most(hardware.shared_bytes / 3 / in_one))
     spare = min(1.1 / per_sm, steps / slices, 8) if hardware.has_clusters else 1
     cluster = power_of_two_at_most(spare)
     return [replace(x, across=across, slices=slices, cluster=cluster) for x in tilings]

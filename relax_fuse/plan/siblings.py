@@ -1,0 +1,161 @@
+"""Joins the products of one input into one kernel, with the row kernel that makes that input."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from relax_fuse.ir.node import find
+from relax_fuse.ir.value import Load, Tensor
+from relax_fuse.kinds.gemm import GemmKernel
+from relax_fuse.kinds.kernel import Kernel
+from relax_fuse.kinds.matrix_vector import as_product
+from relax_fuse.kinds.row import RowKernel
+from relax_fuse.kinds.siblings import SiblingKernel
+
+from .abilities import Abilities
+from .steps import Step
+
+#: How many other kernels a product may move past, which keeps planning linear.
+_FURTHEST = 8
+# Limits on one kernel. They bound its parameters and its compile time.
+_MOST_MEMBERS, _MOST_TENSORS = 8, 96
+
+
+@dataclass(eq=False)
+class _Family:
+    """Kernels that will run as one. A kernel that is no product has no members."""
+
+    planned: list[Kernel]
+    members: list[GemmKernel]
+    prologue: Kernel | None = None
+
+    @property
+    def kernel(self) -> Kernel:
+        is_alone = len(self.planned) == 1
+        return self.planned[0] if is_alone else SiblingKernel.of(self.members, self.prologue)
+
+
+def join_siblings(
+    steps: Sequence[Step], aliases: Mapping[Tensor, Tensor], abilities: Abilities
+) -> list[Step]:
+    """Nothing moves past a step that is no kernel."""
+    joiner, ordered = _Joiner(steps, aliases, abilities), list[Step]()
+    run: list[Kernel] = []
+    for step in steps:
+        if isinstance(step, Kernel):
+            run.append(step)
+        else:
+            ordered += [*joiner.join(run), step]
+            run = []
+    return [*ordered, *joiner.join(run)]
+
+
+class _Joiner:
+    def __init__(
+        self, steps: Sequence[Step], aliases: Mapping[Tensor, Tensor], abilities: Abilities
+    ) -> None:
+        self._aliases, self._abilities = aliases, abilities
+        self._viewed = set(aliases.values())
+        self._readers: dict[Tensor, list[Step]] = defaultdict(list)
+        for step in steps:
+            for tensor in step.inputs:
+                self._readers[tensor].append(step)
+
+    def join(self, kernels: Sequence[Kernel]) -> list[Kernel]:
+        families: list[_Family] = []
+        for kernel in kernels:
+            product = as_product(kernel)
+            families.append(_Family([kernel], [product] if product else []))
+            if product:
+                self._join_last(families)
+        joined: list[_Family] = []
+        for family in families:
+            if family.members:
+                self._take_prologue(family, joined)
+            joined.append(family)
+        return [family.kernel for family in joined]
+
+    def _join_last(self, families: list[_Family]) -> None:
+        last = families[-1]
+        for at in reversed(range(len(families) - 1)[-_FURTHEST:]):
+            family, between = families[at], families[at + 1 : -1]
+            if not self._are_siblings(family, last):
+                continue
+            both = _Family([*family.planned, *last.planned], [*family.members, *last.members])
+            if self._commutes(last, between):
+                families[at:] = [both, *between]
+                return
+            if self._commutes(family, between):
+                families[at:] = [*between, both]
+                return
+
+    def _are_siblings(self, family: _Family, other: _Family) -> bool:
+        members = [*family.members, *other.members]
+        return (
+            1 < len(members) <= _MOST_MEMBERS
+            and sum(len(x.inputs) + len(x.outputs) for x in members) <= _MOST_TENSORS
+            and members[0].axes[1] is members[-1].axes[1]
+            and not _left_tensors(members[0]).isdisjoint(_left_tensors(members[-1]))
+            and self._commutes(family, [other])
+            and self._abilities.can_share_launch(members, None)
+        )
+
+    def _take_prologue(self, family: _Family, earlier: list[_Family]) -> None:
+        for at in reversed(range(len(earlier))[-_FURTHEST:]):
+            maker, *others = earlier[at].planned
+            if others or not isinstance(maker, RowKernel) or not self._makes_left(maker, family):
+                continue
+            overwritten = self._storage(x for member in family.members for x in member.overwritten)
+            if (
+                overwritten.isdisjoint(self._storage(maker.inputs))
+                and self._commutes(earlier[at], earlier[at + 1 :])
+                and self._abilities.can_share_launch(family.members, maker)
+            ):
+                family.planned.append(maker)
+                family.prologue = maker
+                del earlier[at]
+                return
+
+    def _makes_left(self, maker: Kernel, family: _Family) -> bool:
+        """Whether its one result goes into the members' left operands, and nowhere else."""
+        result, *others = maker.outputs
+        is_own = not (others or result.overwrites or result in self._viewed)
+        readers = self._readers[result]
+        return (
+            is_own
+            and all(any(reader is x for x in family.planned) for reader in readers)
+            and all(result in _left_tensors(member) for member in family.members)
+            and not any(result in _right_tensors(member) for member in family.members)
+        )
+
+    def _commutes(self, family: _Family, others: Iterable[_Family]) -> bool:
+        read, written = self._accessed(family)
+        return all(
+            written.isdisjoint(its_read | its_written) and read.isdisjoint(its_written)
+            for its_read, its_written in map(self._accessed, others)
+        )
+
+    def _accessed(self, family: _Family) -> tuple[set[Tensor], set[Tensor]]:
+        read = self._storage(x for kernel in family.planned for x in kernel.inputs)
+        return read, self._storage(x for kernel in family.planned for x in kernel.outputs)
+
+    def _storage(self, tensors: Iterable[Tensor]) -> set[Tensor]:
+        """For each, the first of the tensors that have lain where it does."""
+        firsts = set()
+        for tensor in tensors:
+            while earlier := self._aliases.get(tensor, tensor.overwrites):
+                tensor = earlier
+            firsts.add(tensor)
+        return firsts
+
+
+def _left_tensors(product: GemmKernel) -> set[Tensor]:
+    sides = (side for x in product.products for side in x.body.children)
+    return {use.tensor for use in find(Load, (x for x in sides if product.axes[2] not in x.free))}
+
+
+def _right_tensors(product: GemmKernel) -> set[Tensor]:
+    sides = (side for x in product.products for side in x.body.children)
+    return {use.tensor for use in find(Load, (x for x in sides if product.axes[2] in x.free))}

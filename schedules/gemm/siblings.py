@@ -1,0 +1,63 @@
+"""Products of one input in one launch, and the row kernel that makes that input."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from relax_fuse.emit.launch import Launch, when
+from relax_fuse.ir.index import Axis, Role, as_index, exact_quotient
+from relax_fuse.ir.node import find
+from relax_fuse.ir.value import less
+from relax_fuse.kinds.gemm import GemmKernel
+from relax_fuse.kinds.kernel import Kernel
+from relax_fuse.kinds.siblings import SiblingKernel
+from relax_fuse.target.options import Options
+
+from ..row import schedule_row
+from . import by_ranges, schedule_beyond
+from .problem import read_problem
+from .thin import schedule_thin
+from .thin_tiles import row_ranges
+
+#: Every block repeats a prologue, which beats a launch of its own up to this many terms.
+_LARGEST_PROLOGUE = 8192
+
+
+def can_share_launch(
+    members: Sequence[GemmKernel], prologue: Kernel | None, options: Options
+) -> bool:
+    """Whether they would be one launch at some sizes."""
+    if any(store.onto is not None for member in members for store in member.stores):
+        return False
+    ends = row_ranges([read_problem(member, options) for member in members], options)
+    return any(prologue is None or _fits(prologue, members[0], rows) for rows in ends)
+
+
+def _fits(prologue: Kernel, member: GemmKernel, rows: int) -> bool:
+    (row,), (result,) = prologue.axes, prologue.outputs
+    columns = [x.extent for x in find(Axis, prologue.roots) if x.role is Role.COLUMN]
+    lengths = [
+        x.constant if x else None for x in (*columns, exact_quotient(result.size, row.extent))
+    ]
+    is_small = all(length and rows * length <= _LARGEST_PROLOGUE for length in lengths)
+    return row.extent is member.axes[1].extent and is_small and rows <= 16 and result.itemsize <= 4
+
+
+def schedule_siblings(kernel: SiblingKernel, options: Options) -> list[Launch]:
+    problems = [read_problem(member, options) for member in kernel.members]
+    ends, rows = row_ranges(problems, options), problems[0].extents[1]
+    prologue = kernel.prologue
+    held = max((x for x in ends if prologue and _fits(prologue, kernel.members[0], x)), default=0)
+
+    def thin(most: int) -> list[Launch]:
+        ahead = prologue if most <= held else None
+        return [schedule_thin(problems, most, kernel.settled, options, ahead)]
+
+    launches = by_ranges(rows, ends, thin)
+    for problem in problems:
+        launches += schedule_beyond(problem, max(ends), options, is_main=True)
+    if not prologue or rows.hi <= held:
+        return launches
+    apart = [replace(x, scratch=tuple(prologue.outputs)) for x in schedule_row(prologue, options)]
+    return [*when(less(as_index(held), rows), apart), *launches]
