@@ -113,7 +113,7 @@ def schedule_together(
 
 
 def _verify(kernel: Kernel, scheduled: Scheduled) -> None:
-    known = {*kernel.inputs, *kernel.outputs, *scheduled.scratch}
+    known = {*kernel.inputs, *(store.tensor for store in kernel.stores), *scheduled.scratch}
     for launch in scheduled.launches:
         where = f"{scheduled.name}, {launch.schedule}"
         verifier.require(known.issuperset(launch.parameters.tensors), where, "a tensor is unknown")

@@ -16,6 +16,7 @@ from relax_fuse.ir.running import Running
 from relax_fuse.ir.stage import Scatter, Stage
 from relax_fuse.ir.value import (
     Load,
+    Op,
     Reduce,
     Tensor,
     Value,
@@ -287,10 +288,14 @@ def _runs_along(use: Load, axis: Var) -> bool:
 
 def _is_matrix_vector(reduction: Reduce) -> bool:
     """Whether one side of the product is a single row, so that tiles would reuse nothing."""
-    return any(side.free <= {reduction.axis} for side in reduction.body.children)
+    is_product = isinstance(reduction.body, Op) and reduction.body.name == "mul"
+    return is_product and any(side.free <= {reduction.axis} for side in reduction.body.children)
 
 
 def _could_pair(group: Group, products: list[Stage]) -> bool:
-    held = products_among(group.reductions) if group.kind is GemmKernel else []
+    if group.kind is RowKernel:
+        held = list(filter(_is_matrix_vector, group.reductions))
+    else:
+        held = products_among(group.reductions) if group.kind is GemmKernel else []
     tensors = {use.tensor for use in find(Load, held)}
     return len(held) == 1 and any(use.tensor in tensors for p in products for use in p.loads)

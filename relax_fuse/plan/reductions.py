@@ -10,6 +10,7 @@ from relax_fuse.ir.index import ONE
 from relax_fuse.ir.stage import Stage
 from relax_fuse.ir.value import Op, Reduce, Tensor, factors
 from relax_fuse.kinds.gemm import LONGEST_EPILOGUE
+from relax_fuse.kinds.row import is_short
 
 
 def readers_of(stages: Sequence[Stage]) -> dict[Tensor, list[int]]:
@@ -72,10 +73,17 @@ def epilogue_ends(
     """
     ends: dict[Tensor, list[Stage]] = {}
     for product in stages:
-        if product.running.mixed if product.running else factors(product.reduction):
+        if _is_product(product):
             for tensor in _ends_of(product, stages, readers, needed):
                 ends.setdefault(tensor, []).append(product)
     return ends
+
+
+def _is_product(stage: Stage) -> bool:
+    if stage.running or not stage.reduction:
+        return bool(stage.running and stage.running.mixed)
+    is_matrix_vector = _has_few_rows(stage.reduction, 1) and not is_short(stage.reduction)
+    return is_matrix_vector or bool(factors(stage.reduction))
 
 
 def _ends_of(

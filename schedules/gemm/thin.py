@@ -37,7 +37,7 @@ class _Prologue:
     @property
     def shared_bytes(self) -> int:
         (tensor,), (row,) = self.kernel.outputs, self.kernel.axes
-        size = self.rows * int(estimate(tensor.size) / estimate(row.extent)) * tensor.itemsize
+        size = self.rows * estimate(tensor.size // row.extent) * tensor.itemsize
         return math.ceil(size / VECTOR_BYTES) * VECTOR_BYTES
 
 
@@ -166,6 +166,8 @@ class _Writer:
         if is_early:
             emitter.line("await_previous();")
         if prologue:
+            made = [x for x in find(Load, first) if x.tensor in prologue.kernel.outputs]
+            emitter.fetch(first, without=made)
             emit_in_one_block(emitter, prologue.kernel, self._place.thread, prologue.rows, options)
             emitter.line("__syncthreads();")
         emitter.fetch(first[:1])
