@@ -27,7 +27,7 @@ from .index_checks import with_checks, without_unused_checks
 from .overwrites import Overwrites, readers_first
 from .padding import mark_padding
 from .policy import Policy
-from .reductions import epilogue_ends, joins_within_products, readers_of, row_statistics
+from .reductions import epilogue_ends, joins_within_products, normalised, readers_of, row_statistics
 from .refusal import Refusal
 from .scatter_add import join_scatter_adds
 from .split import split_long_reductions
@@ -90,8 +90,9 @@ class _Planner:
         self._stages, self._needed, self._partials = stages, needed, partials
         self._readers = readers_of(stages)
         ends = epilogue_ends(stages, self._readers, needed)
-        self._policy = Policy(chain_costs(stages, needed), ends, abilities)
         self._statistics = row_statistics([s for s in stages if s.tensor not in partials])
+        norms = normalised(stages, self._statistics)
+        self._policy = Policy(chain_costs(stages, needed), ends, norms, abilities)
         self._joins = joins_within_products(stages, abilities.thin_rows)
         self._groups: dict[Group, None] = {}
         self._users: dict[Tensor, dict[Group, None]] = {}

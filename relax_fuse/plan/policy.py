@@ -5,7 +5,7 @@ Every no comes with its reason.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from relax_fuse.ir import dtypes
 from relax_fuse.ir.axes import TYPICAL_EXTENT, estimate, is_contiguous, size, stride
@@ -44,10 +44,14 @@ _SPARSE_SHARE = 1 / 32
 
 class Policy:
     def __init__(
-        self, costs: dict[Tensor, Cost], ends: dict[Tensor, list[Stage]], abilities: Abilities
+        self,
+        costs: dict[Tensor, Cost],
+        ends: dict[Tensor, list[Stage]],
+        norms: Collection[Tensor],
+        abilities: Abilities,
     ) -> None:
         self._costs = costs
-        self._ends = ends
+        self._ends, self._norms = ends, norms
         self._hardware, self._tile = abilities.hardware, abilities.gemm_tile
 
     def objection(self, stage: Stage, groups: Sequence[Group]) -> str | None:
@@ -102,6 +106,8 @@ class Policy:
             if reason := against(stage, group, use):
                 return reason
         repeats = _repeats(stage, group, [use for use in uses if use not in operands])
+        if stage.tensor in self._norms and repeats > 1 and _is_vector_in(group, uses):
+            return "it is made once, with its row's statistics, for all of a product's columns"
         if cost.own_instructions and _is_wasteful(cost, repeats):
             return f"it is expensive, and each element would be computed {_times(repeats)}"
         return None
@@ -290,6 +296,11 @@ def _is_matrix_vector(reduction: Reduce) -> bool:
     """Whether one side of the product is a single row, so that tiles would reuse nothing."""
     is_product = isinstance(reduction.body, Op) and reduction.body.name == "mul"
     return is_product and any(side.free <= {reduction.axis} for side in reduction.body.children)
+
+
+def _is_vector_in(group: Group, uses: Sequence[Load]) -> bool:
+    dots = filter(_is_matrix_vector, group.reductions) if group.kind is RowKernel else ()
+    return any(use.free == {dot.axis} for dot in dots for use in uses)
 
 
 def _could_pair(group: Group, products: list[Stage]) -> bool:

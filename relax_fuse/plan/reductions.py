@@ -35,6 +35,15 @@ def row_statistics(stages: Sequence[Stage]) -> dict[Tensor, Reduce]:
     return statistics
 
 
+def normalised(stages: Sequence[Stage], statistics: Collection[Tensor]) -> set[Tensor]:
+    """The tensors that follow from a row's statistics by elementwise work."""
+    found = set(statistics)
+    for stage in stages:
+        if not stage.reduction and any(use.tensor in found for use in stage.loads):
+            found.add(stage.tensor)
+    return found.difference(statistics)
+
+
 def joins_within_products(stages: Sequence[Stage], most_rows: int) -> set[Tensor]:
     """Concatenations of parts of one product of few rows, such as a rotary embedding makes.
 

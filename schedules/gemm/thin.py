@@ -166,8 +166,6 @@ class _Writer:
         if is_early:
             emitter.line("await_previous();")
         if prologue:
-            made = [x for x in find(Load, first) if x.tensor in prologue.kernel.outputs]
-            emitter.fetch(first, without=made)
             emit_in_one_block(emitter, prologue.kernel, self._place.thread, prologue.rows, options)
             emitter.line("__syncthreads();")
         emitter.fetch(first[:1])
