@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -15,13 +16,15 @@ from relax_fuse.kinds.gemm import GemmKernel
 from relax_fuse.kinds.matrix_vector import as_product
 from relax_fuse.kinds.pointwise import PointwiseKernel
 from relax_fuse.kinds.row import RowKernel
+from relax_fuse.kinds.siblings import SiblingKernel
 from relax_fuse.target.options import Options
 
 from ..pointwise import schedule_pointwise
 from ..row import schedule_row
+from . import hopper_tiles
 from .ampere import schedule_ampere
 from .checks_ahead import split_checks
-from .hopper import schedule_hopper
+from .hopper import can_share_tiles, schedule_hopper
 from .one_row import may_be_one_row, schedule_one_row
 from .packing import pack_operands
 from .plain import schedule_plain
@@ -35,8 +38,6 @@ _ROW_RANGES = ((64, 32), (512, 256), (None, 4096))
 #: With fewer columns or terms than this, a row kernel has the better layouts.
 _SHORTEST_SIDE = 256
 
-_MainLoop = Callable[[Problem, float, Options], Launch]
-
 
 def schedule_gemm(kernel: GemmKernel, options: Options, *, is_main: bool = True) -> list[Launch]:
     fills = [_fill(s.tensor, s.onto, options) for s in kernel.stores if s.onto is not None]
@@ -47,7 +48,7 @@ def schedule_gemm(kernel: GemmKernel, options: Options, *, is_main: bool = True)
         ends,
         lambda rows: [schedule_thin([problem], rows, kernel.settled, options)],
     )
-    launches = [*fills, *thin, *schedule_beyond(problem, max(ends, default=0), options, is_main)]
+    launches = [*fills, *thin, *schedule_beyond([problem], max(ends, default=0), options, is_main)]
     # An empty tensor has no row for an index to clamp to.
     return when(less(ZERO, kernel.outputs[0].size), launches) if fills else launches
 
@@ -80,21 +81,28 @@ def _is_within(rows: Index, least: int, most: int | None) -> Value:
     return op("logical_and", is_beyond, less(rows, as_index(most + 1))) if most else is_beyond
 
 
-def schedule_beyond(problem: Problem, least: int, options: Options, is_main: bool) -> list[Launch]:
+def schedule_beyond(
+    problems: Sequence[Problem], least: int, options: Options, is_main: bool = True
+) -> list[Launch]:
     """The launches for more than `least` rows."""
-    kernel = problem.kernel
-    if (is_beyond := _is_within(kernel.axes[1].extent, least, None) if least else TRUE) is FALSE:
+    if (is_beyond := _is_within(problems[0].extents[1], least, None) if least else TRUE) is FALSE:
         return []
-    if options.is_linked or (split := split_k(kernel, options.hardware)) is None:
-        return when(is_beyond, _unsplit(problem, least, options, is_main))
+    if len(problems) > 1 and can_share_tiles(problems, options):
+        return when(is_beyond, _on_hopper(problems, least, options, is_main))
+    return when(is_beyond, [x for one in problems for x in _alone(one, least, options, is_main)])
+
+
+def _alone(problem: Problem, least: int, options: Options, is_main: bool) -> list[Launch]:
+    fewest = max(hopper_tiles.SLICES) + 1 if hopper_tiles.can_slice(problem, options) else 2
+    if options.is_linked or (split := split_k(problem.kernel, options.hardware, fewest)) is None:
+        return _unsplit(problem, least, options, is_main)
     parts, total = split
     products = _unsplit(read_problem(parts, options), least, options, is_main)
     is_rows = isinstance(total, RowKernel)
-    launches = [
+    return [
         *(replace(x, scratch=(*x.scratch, *parts.outputs)) for x in products),
         *(schedule_row(total, options) if is_rows else [schedule_pointwise(total, options)]),
     ]
-    return when(is_beyond, launches)
 
 
 def _unsplit(problem: Problem, least: int, options: Options, is_main: bool) -> list[Launch]:
@@ -126,27 +134,32 @@ def _tiled(problem: Problem, least: int, options: Options, is_main: bool) -> lis
     if not problem.uses_tensor_cores:
         return [schedule_plain(problem, options)]
     if not options.hardware.has_wgmma:
-        return _tuned(schedule_ampere, problem, least, options, is_main)
+        main_loop = functools.partial(schedule_ampere, problem, options=options)
+        return _tuned(main_loop, problem.extents[1], least, is_main)
     packing, problem = pack_operands(problem, options)
-    if options.is_linked or not problem.kernel.checks:
-        return [*packing, *_tuned(schedule_hopper, problem, least, options, is_main)]
-    checks, rest = split_checks(problem.kernel, options)
-    return [
-        *packing,
-        *when(less(ZERO, size(rest.axes)), checks),
-        *_tuned(schedule_hopper, read_problem(rest, options), least, options, is_main),
-    ]
+    return [*packing, *_on_hopper([problem], least, options, is_main)]
+
+
+def _on_hopper(
+    problems: Sequence[Problem], least: int, options: Options, is_main: bool
+) -> list[Launch]:
+    launches, whole = [], SiblingKernel.of([problem.kernel for problem in problems], None)
+    if whole.checks and not options.is_linked:
+        checks, rest = split_checks(whole, options)
+        launches = when(less(ZERO, size(rest.axes)), checks)
+        problems = [read_problem(member, options) for member in rest.members]
+    main_loop = functools.partial(schedule_hopper, problems, options=options)
+    return [*launches, *_tuned(main_loop, problems[0].extents[1], least, is_main)]
 
 
 def _tuned(
-    main_loop: _MainLoop, problem: Problem, least: int, options: Options, is_main: bool
+    main_loop: Callable[[float], Launch], rows: Index, least: int, is_main: bool
 ) -> list[Launch]:
-    rows = problem.extents[1]
     if rows.constant is not None or not is_main:
-        return [main_loop(problem, estimate(rows), options)]
+        return [main_loop(estimate(rows))]
     launches = []
     for most, typical in _ROW_RANGES:
         if most is None or most > least:
-            launches += when(_is_within(rows, least, most), [main_loop(problem, typical, options)])
+            launches += when(_is_within(rows, least, most), [main_loop(typical)])
             least = most or least
     return launches

@@ -7,6 +7,7 @@
 
 #pragma once
 
+#include "gemm/beside.cuh"
 #include "gemm/grouped.cuh"
 #include "gemm/operands.cuh"
 #include "gemm/tiles.cuh"

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable, Sequence
+
 from relax_fuse.emit.emitter import Emitter
 from relax_fuse.emit.launch import TensorMap
-from relax_fuse.ir.index import ONE, ZERO, Index, Var, ceil_div, clamped, extremum
+from relax_fuse.ir.index import ONE, ZERO, Index, Var, ceil_div, clamped, extremum, total
 from relax_fuse.ir.live import Range, coverage, live_range
 from relax_fuse.ir.node import Rewriter, substitute
 from relax_fuse.ir.value import TRUE
@@ -15,20 +18,29 @@ from .problem import Problem
 
 
 class Hooks:
-    """`tile_m` by `tile_n` is a block's tile of each product; `cluster` blocks share a column."""
+    """`tile_m` by `tile_n` is a block's tile of each product; `cluster` blocks share a column.
+
+    `siblings` have the same left operand, and their columns follow `problem`'s.
+    """
 
     #: What `emit` defines, in the order in which every main loop takes it.
     NAMES = ("tiles", "steps_of", "a", "b", "epilogue")
 
     def __init__(
-        self, emitter: Emitter, problem: Problem, tile_m: int, tile_n: int, cluster: int = 1
+        self,
+        emitter: Emitter,
+        problem: Problem,
+        tile_m: int,
+        tile_n: int,
+        cluster: int = 1,
+        siblings: Sequence[Problem] = (),
     ) -> None:
         self.tensor_maps: list[TensorMap] = []
-        self._emitter, self._problem = emitter, problem
+        self._emitter, self._problem, self._members = emitter, problem, [problem, *siblings]
         self._tile_m, self._tile_n, self._cluster = tile_m, tile_n, cluster
-        _, m, n, k = problem.extents
+        _, m, _, k = problem.extents
         self._down = ceil_div(m, tile_m * cluster) * cluster
-        self._across = ceil_div(n, tile_n)
+        self._across = total(map(self._tiles_across, self._members))
         self._steps = ceil_div(k, problem.depth)
         self._has_ranges = False
 
@@ -37,33 +49,54 @@ class Hooks:
         return self._problem.extents[0] * self._down * self._across
 
     def emit(self, routes: tuple[Route, ...], loaders: int, band: int) -> None:
-        emitter, problem = self._emitter, self._problem
+        emitter, problem, (batch, m, n, _) = self._emitter, self._problem, self._problem.extents
+        n = n if len(self._members) == 1 else self._across * self._tile_n
         emitter.compute(*problem.extents, self._steps)
-        sizes = ", ".join(f"int({emitter.text(extent)})" for extent in problem.extents[:3])
+        sizes = ", ".join(f"int({emitter.text(extent)})" for extent in (batch, m, n))
         shape = f"{self._tile_m * self._cluster}, {self._tile_n}, {band}"
         self._tiles(f"gemm::DenseTiles<{shape}>{{{sizes}}}")
         self._steps_of()
-        names = ["a", "b"] if len(problem.rights) == 1 else ["a", "b0", "b1"]
         operands = OperandHooks(emitter, self._batch, loaders)
-        for name, operand, route in zip(names, problem.operands, routes, strict=True):
-            if name == "a":
-                tiled = Tiled(operand, route, self._tile_m, self._down, self._steps)
-            else:
-                tiled = Tiled(
-                    operand, route, self._tile_n, self._across, self._steps, self._cluster
-                )
-            operands.emit(name, tiled)
+        operands.emit("a", Tiled(problem.left, routes[0], self._tile_m, self._down, self._steps))
+        self._each("b", "beside", 1, functools.partial(self._rights, operands, routes[1:]))
         self.tensor_maps = operands.tensor_maps
-        if len(problem.rights) == 2:
-            emitter.line("const auto b = gemm::paired(b0, b1);")
-        self._epilogue()
+        self._each("epilogue", "epilogues_beside", self._tile_n // 8, self._epilogue)
+
+    def _tiles_across(self, member: Problem) -> Index:
+        return ceil_div(member.extents[2], self._tile_n)
+
+    def _each(
+        self, name: str, joiner: str, per_tile: int, define: Callable[[Problem, str], None]
+    ) -> None:
+        """Defines a hook for each member, and `name` for them side by side."""
+        if len(self._members) == 1:
+            return define(self._problem, name)
+        joined = ""
+        for at, member in reversed(list(enumerate(self._members))):
+            define(member, own := f"{name}_of_{at}")
+            width = self._emitter.text(self._tiles_across(member) * per_tile)
+            joined = f"gemm::{joiner}({own}, {width}, {joined})" if joined else own
+        self._emitter.line(f"const auto {name} = {joined};")
+
+    def _rights(
+        self, operands: OperandHooks, routes: Sequence[Route], member: Problem, name: str
+    ) -> None:
+        names = [name] if len(routes) == 1 else [f"{name}0", f"{name}1"]
+        across = self._tiles_across(member)
+        for own, right, route in zip(names, member.rights, routes, strict=True):
+            operands.emit(
+                own, Tiled(right, route, self._tile_n, across, self._steps, self._cluster)
+            )
+        if len(routes) == 2:
+            self._emitter.line(f"const auto {name} = gemm::paired({', '.join(names)});")
 
     def describe(self, routes: tuple[Route, ...]) -> str:
         kernel = self._problem.kernel
         padding = ", padding zeroed" if kernel.fills_padding else ", padding skipped"
         operands = f"operands {' and '.join(route.name.lower() for route in routes)}"
         ranges = ", dead steps of k skipped" if self._has_ranges else ""
-        return operands + ("" if kernel.live is TRUE else padding) + ranges
+        members = f", {len(self._members)} products in one launch" * (len(self._members) > 1)
+        return operands + ("" if kernel.live is TRUE else padding) + ranges + members
 
     def _tiles(self, dense: str) -> None:
         emitter, kernel = self._emitter, self._problem.kernel
@@ -146,15 +179,15 @@ class Hooks:
                     emitter.line(f"{emitter.each(column)}{columns} = {emitter.text(right)};")
                 emitter.line("return all;")
 
-    def _epilogue(self) -> None:
-        problem, kernel = self._problem, self._problem.kernel
+    def _epilogue(self, problem: Problem, name: str) -> None:
+        kernel = problem.kernel
         _, m, n = kernel.axes
-        with self._emitter.block("const auto epilogue = [=](int batch, int m, int n) {", "};"):
+        with self._emitter.block(f"const auto {name} = [=](int batch, int m, int n) {{", "};"):
             emit_epilogue(
                 self._emitter,
                 kernel.stores,
                 dict.fromkeys(problem.products, problem.sum_dtype),
-                {m: self._down * self._tile_m, n: self._across * self._tile_n},
+                {m: self._down * self._tile_m, n: self._tiles_across(problem) * self._tile_n},
                 self._batch(),
                 is_stored=TRUE if kernel.fills_padding else kernel.live,
             )

@@ -3,6 +3,7 @@
 
 #pragma once
 
+#include "cuda/ptx/cluster.cuh"
 #include "cuda/ptx/ordering.cuh"
 #include "cuda/ptx/tma.cuh"
 #include "cuda/ptx/warps.cuh"
@@ -32,10 +33,12 @@ template <int Blocks, int Parts, int Count> struct Scales {
 // With PingPong, each multiplying warpgroup has tiles of its own, and one's epilogue hides behind
 // the other's main loop. Otherwise they split the rows of each tile.
 //
-// The blocks of a cluster take tiles one below the other, and share the right operand.
-template <class T, class Sum, int Stages, int Cluster, bool PingPong, int Ahead, class StepsOf,
-          class A, class B>
+// The blocks of a Cluster take tiles one below the other, and share the right operand. Or a cluster
+// of Slices blocks has one tile: each takes a slice of k, and the first adds their sums in order.
+template <class T, class Sum, int Stages, int Cluster, int Slices, bool PingPong, int Ahead,
+          class StepsOf, class A, class B>
 struct Hopper {
+  static_assert(Cluster == 1 || Slices == 1);
   static constexpr int kRoutes = A::kRoutes | B::kRoutes;
   static constexpr int kRows = PingPong ? A::kRows : A::kRows / 2, kBlocks = kRows / 64;
   static constexpr int kColumns = B::kRows / B::kParts;
@@ -53,6 +56,16 @@ struct Hopper {
 
   RF_INLINE StageRing ring() const { return {shared, shared + kBarriersAt}; }
   RF_INLINE static int rank() { return blockIdx.x % Cluster; }
+  RF_INLINE static int slice() { return blockIdx.x % Slices; }
+  RF_INLINE static int first_tile() { return blockIdx.x / (Cluster * Slices); }
+  RF_INLINE static int tile_stride() { return gridDim.x / (Cluster * Slices); }
+
+  RF_INLINE Steps own_steps(Tile tile) const {
+    const Steps all = steps_of(tile);
+    if constexpr (Slices == 1) return all;
+    const auto start = [=](int slice) { return all.first + slice * all.count() / Slices; };
+    return {start(slice()), start(slice() + 1)};
+  }
 
   template <class Await, class Tiles, class Multiply, class Scaling, class Epilogue>
   RF_INLINE void run(Await await_previous, Tiles all, A a, B b, Multiply multiply, Scaling scales,
@@ -85,16 +98,18 @@ struct Hopper {
         tiles.template fill_unlisted<Sum, B::kParts>(threadIdx.x - kWarpgroup, 2 * kWarpgroup,
                                                      epilogue);
     }
-    // No block may leave while another can still arrive on its barriers.
-    if constexpr (Cluster > 1) ptx::sync_cluster<Cluster>();
+    // Those who had no tile still count at the barrier of `add_slices`.
+    if (Slices > 1 && (warpgroup == 0 || (PingPong && warpgroup == 2))) ptx::sync_cluster<Slices>();
+    // No block may leave while another can still arrive on its barriers, or read its sums.
+    if constexpr (Cluster * Slices > 1) ptx::sync_cluster<Cluster * Slices>();
   }
 
   template <class Tiles> RF_INLINE void load_tiles(Tiles tiles, A a, B b) const {
     Cursor<Stages> at;
     const int thread = kRoutes == kMapped ? 0 : threadIdx.x;
-    for (int index = blockIdx.x / Cluster; index < tiles.count(); index += gridDim.x / Cluster) {
+    for (int index = first_tile(); index < tiles.count(); index += tile_stride()) {
       const Tile tile = tiles[index];
-      const Steps steps = steps_of(tile);
+      const Steps steps = own_steps(tile);
       const auto fetch_a = a.open(tile.batch, tile.m * Cluster + rank(), thread);
       const auto fetch_b = b.open(tile.batch, tile.n, thread);
       _Pragma("unroll 1")
@@ -137,14 +152,14 @@ struct Hopper {
   template <class Tiles, class Multiply, class Scaling, class Epilogue>
   RF_INLINE void multiply_tiles(Tiles tiles, int group, Multiply multiply, Scaling scales,
                                 Epilogue epilogue) const {
-    const int stride = gridDim.x / Cluster, warp = threadIdx.x / 32 % 4;
+    const int stride = tile_stride(), warp = threadIdx.x / 32 % 4;
     const int first_row = PingPong ? 0 : group * kRows;
     Cursor<Stages> at;
-    if constexpr (PingPong) at.skip(group * steps_at(tiles, blockIdx.x / Cluster));
-    for (int index = blockIdx.x / Cluster + PingPong * group * stride; index < tiles.count();
+    if constexpr (PingPong) at.skip(group * steps_at(tiles, first_tile()));
+    for (int index = first_tile() + PingPong * group * stride; index < tiles.count();
          index += (1 + PingPong) * stride) {
       const Tile tile = tiles[index];
-      const Steps steps = steps_of(tile);
+      const Steps steps = own_steps(tile);
       // The ring forbids waiting for this tile's stages before the other warpgroup has had its own.
       // Each tile but the block's first syncs once, and each but its last arrives once.
       if (PingPong && index >= stride) ptx::sync_at<2 * kWarpgroup>(1 + group);
@@ -177,8 +192,30 @@ struct Hopper {
         ptx::wait_for_products<0>(sums);
         ring().release(unreleased);
       }
-      drain.run(sums, first);
+      if constexpr (Slices > 1) add_slices(sums, group * 4 + warp, row < tiles.m);
+      if (slice() == 0) drain.run(sums, first);
     }
+  }
+
+  // The sums pass through the ring, which has carried its last stage.
+  RF_INLINE void add_slices(f32 (&sums)[kBlocks][B::kRows / 2], int warp, bool has_rows) const {
+    constexpr int kVectors = B::kRows / 8, kWarps = PingPong ? 4 : 8;
+    static_assert(kWarps * 32 * sizeof(sums) <= StageRing::kDataBytes);
+    f32* own = reinterpret_cast<f32*>(shared) + (warp * 32 + threadIdx.x % 32) * 4;
+    const auto at = [](int i, int j) { return (i * kVectors + j) * kWarps * 32 * 4; };
+    ptx::sync_at<kWarps * 32>(1);
+    if (has_rows && slice() > 0)
+      RF_EACH(i, kBlocks)
+        RF_EACH(j, kVectors) store<4, 4>(own + at(i, j), sums[i] + 4 * j);
+    ptx::sync_cluster<Slices>();
+    if (has_rows && slice() == 0)
+      RF_EACH(other, Slices - 1)
+        RF_EACH(i, kBlocks)
+          RF_EACH(j, kVectors) {
+            f32 theirs[4];
+            load<4, 4>(theirs, ptx::in_block<Slices>(other + 1, own) + at(i, j));
+            RF_EACH(e, 4) sums[i][4 * j + e] = add(sums[i][4 * j + e], theirs[e]);
+          }
   }
 
   // Waits for a stage, and returns its address.
@@ -241,12 +278,12 @@ struct Hopper {
   }
 };
 
-template <class T, class Sum, int Stages, int Cluster, bool PingPong, int Ahead, int SharedBytes,
-          class Await, class Tiles, class StepsOf, class A, class B, class Multiply, class Scaling,
-          class Epilogue>
+template <class T, class Sum, int Stages, int Cluster, int Slices, bool PingPong, int Ahead,
+          int SharedBytes, class Await, class Tiles, class StepsOf, class A, class B,
+          class Multiply, class Scaling, class Epilogue>
 RF_INLINE void hopper(Await await_previous, Tiles tiles, StepsOf steps_of, A a, B b,
                       Epilogue epilogue, Multiply multiply, Scaling scales) {
-  using Loop = Hopper<T, Sum, Stages, Cluster, PingPong, Ahead, StepsOf, A, B>;
+  using Loop = Hopper<T, Sum, Stages, Cluster, Slices, PingPong, Ahead, StepsOf, A, B>;
   static_assert(SharedBytes == Loop::kListAt + (is_grouped<Tiles> ? kListBytes : 0),
                 "hopper.py sizes shared memory otherwise");
   extern __shared__ __align__(1024) u8 shared[];

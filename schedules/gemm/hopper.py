@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from relax_fuse.emit.emitter import Emitter
 from relax_fuse.emit.launch import Launch, MainLoop
 from relax_fuse.emit.spelling import Parameters, c_type
@@ -13,6 +15,7 @@ from relax_fuse.target.options import Options
 from . import hopper_tiles
 from .hooks import Hooks
 from .operands import LINE_BYTES, Route
+from .packing import skips_work
 from .problem import Problem
 from .wgmma import define_wgmma
 
@@ -23,11 +26,25 @@ _MOST_STAGES = 8
 _TILE_LIST_BYTES, _BARRIER_BYTES_PER_STAGE = 4096, 16
 
 
-def schedule_hopper(problem: Problem, rows: float, options: Options) -> Launch:
+def can_share_tiles(problems: Sequence[Problem], options: Options) -> bool:
+    """Whether these can be the columns of one product."""
+    forms = {
+        (x.left, x.extents[0], len(x.rights), x.rights[0].is_k_major, x.sum_dtype) for x in problems
+    }
+    return (
+        options.hardware.has_wgmma
+        and len(forms) == 1
+        and all(x.extents[2].constant and x.extents[3].constant for x in problems)
+        and all({*x.routes(has_tma=True)} == {Route.MAPPED} for x in problems)
+        and not any(x.scales or skips_work(x) for x in problems)
+    )
+
+
+def schedule_hopper(problems: Sequence[Problem], rows: float, options: Options) -> Launch:
     """`rows` is the M to tune for."""
-    hardware = options.hardware
+    hardware, (problem, *siblings) = options.hardware, problems
     routes = problem.routes(has_tma=True)
-    tiling = hopper_tiles.choose(problem, routes, rows, hardware)
+    tiling = hopper_tiles.choose(problems, routes, rows, options)
     width = tiling.n * len(problem.rights)
     stage_bytes = (tiling.m + width) * LINE_BYTES + _BARRIER_BYTES_PER_STAGE
     other_bytes = _MULTIPLYING_WARPS * 16 * 64 * dtypes.itemsize(problem.sum_dtype)
@@ -35,13 +52,14 @@ def schedule_hopper(problem: Problem, rows: float, options: Options) -> Launch:
     stages = min((hardware.shared_bytes - other_bytes) // stage_bytes, _MOST_STAGES)
     shared_bytes = stages * stage_bytes + other_bytes
 
-    emitter = Emitter(Parameters(problem.kernel.outputs))
-    hooks = Hooks(emitter, problem, tiling.m, tiling.n, tiling.cluster)
+    emitter = Emitter(Parameters([x for member in problems for x in member.kernel.outputs]))
+    hooks = Hooks(emitter, problem, tiling.m, tiling.n, tiling.cluster, siblings)
     hooks.emit(routes, loaders=_LOADERS, band=tiling.band)
     hooks.emit_scales(blocks=tiling.m // (64 if tiling.ping_pong else 128))
     define_wgmma(emitter, "multiply", width, problem.left, problem.rights[0])
     config = (
         f"{c_type(problem.dtype)}, {c_type(problem.sum_dtype)}, {stages}, {tiling.cluster}, "
+        f"{tiling.slices}, "
         f"{str(tiling.ping_pong).lower()}, {tiling.ahead}, {shared_bytes}"
     )
     main_loop = MainLoop.over(
@@ -50,17 +68,20 @@ def schedule_hopper(problem: Problem, rows: float, options: Options) -> Launch:
         has_idle_warps=all(route is Route.MAPPED for route in routes),
     )
     resident = hardware.sm_count // tiling.cluster * tiling.cluster
+    blocks = extremum("min", hooks.tile_count, as_index(resident))
+    if tiling.slices > 1:
+        blocks = hooks.tile_count * tiling.slices
     instruction = "wgmma fp8" if problem.scales else "wgmma"
     return Launch(
         f"{instruction} {tiling}, {stages} stages, {hooks.describe(routes)}",
         emitter.parameters,
         emitter.lines,
-        extremum("min", hooks.tile_count, as_index(resident)),
+        blocks,
         _THREADS,
         headers=("gemm/hopper.cuh",),
         shared_bytes=shared_bytes,
         blocks_per_sm=1,
-        cluster=tiling.cluster,
+        cluster=tiling.cluster * tiling.slices,
         has_prologue=True,
         main_loop=main_loop,
         tensor_maps=tuple(hooks.tensor_maps),

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from relax_fuse.emit.vectors import bytes_per_step, heaviest
 from relax_fuse.ir.axes import estimate
 from relax_fuse.ir.node import find, postorder
 from relax_fuse.ir.value import TRUE, Load, Op, Reduce
-from relax_fuse.target.hardware import Hardware
+from relax_fuse.target.options import Options
 
 from .operands import LINE_BYTES, Route
+from .packing import skips_work
 from .problem import Problem
 
 #: Rows, rows of the right operands together, and whether warpgroups ping-pong: for each, the
@@ -38,6 +39,10 @@ _BAND_ROWS = 2048
 _CACHED_BYTES = 12 << 20
 #: Sharing an operand within a cluster saves power, which pays only on runs of this many waves.
 _WAVES_FOR_CLUSTERS = 16
+#: How many blocks may share a tile's k, and the part of the SMs that such clusters can fill.
+SLICES = {2: 1.0, 4: 0.9}
+#: Adding the slices up takes as long as a step of so many sums, and so many more for each sum.
+_GATHERING, _GATHERING_A_SUM = 50_000, 5
 
 
 @dataclass(frozen=True)
@@ -50,35 +55,56 @@ class Tiling:
     cluster: int = 1
     band: int = 8
     ahead: int = 1
+    slices: int = 1
 
     def __str__(self) -> str:
         ping_pong = ", ping-pong" if self.ping_pong else ""
         cluster = f", clusters of {self.cluster}" if self.cluster > 1 else ""
-        return f"{self.m} x {self.n} tiles{ping_pong}{cluster}"
+        slices = f", k in {self.slices} slices" if self.slices > 1 else ""
+        return f"{self.m} x {self.n} tiles{ping_pong}{cluster}{slices}"
 
 
-def choose(problem: Problem, routes: tuple[Route, ...], rows: float, hardware: Hardware) -> Tiling:
-    batch, _, n, _ = map(estimate, problem.extents)
+def choose(
+    problems: Sequence[Problem], routes: tuple[Route, ...], rows: float, options: Options
+) -> Tiling:
+    """For problems that share tiles. All but their widths and epilogues are the first one's."""
+    hardware, problem = options.hardware, problems[0]
+    batch, widths = estimate(problem.extents[0]), [estimate(x.extents[2]) for x in problems]
+
+    def tiles(tiling: Tiling) -> float:
+        across = sum(math.ceil(width / tiling.n) for width in widths)
+        return batch * math.ceil(rows / (tiling.m * tiling.cluster)) * across
 
     def waves(tiling: Tiling) -> int:
-        tiles = batch * math.ceil(rows / (tiling.m * tiling.cluster)) * math.ceil(n / tiling.n)
-        return math.ceil(tiles / (hardware.sm_count // tiling.cluster))
+        return math.ceil(tiles(tiling) / (hardware.sm_count // tiling.cluster))
 
-    best = min(
-        (tiling for tiling in _candidates(problem, routes) if tiling.m == 64 or rows > 64),
-        key=lambda tiling: _time(tiling, problem, routes, rows, waves(tiling)),
-    )
+    whole = [x for x in _candidates(problem, routes, sum(widths)) if x.m == 64 or rows > 64]
+    sliced = [
+        replace(tiling, slices=count)
+        for tiling in whole
+        for count, share in SLICES.items()
+        if can_slice(problem, options)
+        and tiles(tiling) * count <= share * hardware.sm_count
+        and estimate(problem.extents[3]) >= count * problem.depth
+    ]
+    best = min([*whole, *sliced], key=lambda x: _time(x, problem, routes, rows, waves(x)))
     if problem.kernel.live is not TRUE:
         # The live tiles of all batches are in one list, so a band may span batches.
         if batch > 1 and _has_weights_per_batch(problem):
             return replace(best, band=min(best.band, max(math.ceil(rows / best.m), 1)))
         return best
     can_share = all(route is Route.MAPPED for route in routes[1:]) and hardware.sm_count > 1
-    if can_share and best.ping_pong and not problem.scales:
+    if can_share and best.ping_pong and not problem.scales and best.slices == 1:
         shared = replace(best, cluster=2, band=max(best.band // 2, 1))
         if waves(shared) == waves(best) >= _WAVES_FOR_CLUSTERS:
             return shared
     return best
+
+
+def can_slice(problem: Problem, options: Options) -> bool:
+    is_static = all(extent.constant for extent in (problem.extents[0], *problem.extents[2:]))
+    is_plain = not (options.is_linked or problem.scales or skips_work(problem))
+    return options.hardware.has_wgmma and problem.uses_tensor_cores and is_static and is_plain
 
 
 def _has_weights_per_batch(problem: Problem) -> bool:
@@ -89,9 +115,9 @@ def _has_weights_per_batch(problem: Problem) -> bool:
     return any(batch in load.free for load in loads) and not any(batch in x.free for x in lookups)
 
 
-def _candidates(problem: Problem, routes: tuple[Route, ...]) -> Iterator[Tiling]:
+def _candidates(problem: Problem, routes: tuple[Route, ...], n: float) -> Iterator[Tiling]:
     parts = len(problem.rights)
-    right_bytes = parts * math.prod(map(estimate, problem.extents[2:])) * LINE_BYTES / problem.depth
+    right_bytes = parts * n * estimate(problem.extents[3]) * LINE_BYTES / problem.depth
     band_rows = _BAND_ROWS if right_bytes > _CACHED_BYTES else _BAND_ROWS // 8
     for m, width, ping_pong in TILES:
         sums = m * width // (128 if ping_pong else 256)
@@ -127,6 +153,10 @@ def _time(
     main = math.ceil(estimate(problem.extents[3]) / problem.depth) * max(
         step, copied * _COLUMNS_PER_COPIED_ROW
     )
+
+    if tiling.slices > 1:
+        sums = (tiling.slices - 1) * min(tiling.m, rows) * width
+        main = main / tiling.slices + _GATHERING + _GATHERING_A_SUM * sums
 
     nodes = postorder(problem.kernel.roots, lambda node: isinstance(node, Reduce))
     # Acting on the test for padding counts as one more.

@@ -16,6 +16,7 @@ from relax_fuse.target.options import Options
 
 from ..row import schedule_row
 from . import by_ranges, schedule_beyond
+from .hopper import can_share_tiles
 from .problem import read_problem
 from .thin import schedule_thin
 from .thin_tiles import row_ranges
@@ -30,8 +31,11 @@ def can_share_launch(
     """Whether they would be one launch at some sizes."""
     if any(store.onto is not None for member in members for store in member.stores):
         return False
-    ends = row_ranges([read_problem(member, options) for member in members], options)
-    return any(prologue is None or _fits(prologue, members[0], rows) for rows in ends)
+    problems = [read_problem(member, options) for member in members]
+    ends = row_ranges(problems, options)
+    if prologue:
+        return any(_fits(prologue, members[0], rows) for rows in ends)
+    return bool(ends) or can_share_tiles(problems, options)
 
 
 def _fits(prologue: Kernel, member: GemmKernel, rows: int) -> bool:
@@ -55,8 +59,7 @@ def schedule_siblings(kernel: SiblingKernel, options: Options) -> list[Launch]:
         return [schedule_thin(problems, most, kernel.settled, options, ahead)]
 
     launches = by_ranges(rows, ends, thin)
-    for problem in problems:
-        launches += schedule_beyond(problem, max(ends), options, is_main=True)
+    launches += schedule_beyond(problems, max(ends, default=0), options)
     if not prologue or rows.hi <= held:
         return launches
     apart = [replace(x, scratch=tuple(prologue.outputs)) for x in schedule_row(prologue, options)]

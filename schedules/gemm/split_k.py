@@ -38,10 +38,12 @@ _PART_ALIGNMENT = 64
 _FEWEST_RAGGED_PARTS, _RAGGED_GAIN = 8, 4
 
 
-def split_k(kernel: GemmKernel, hardware: Hardware) -> tuple[GemmKernel, Kernel] | None:
+def split_k(
+    kernel: GemmKernel, hardware: Hardware, fewest: int
+) -> tuple[GemmKernel, Kernel] | None:
     """The kernel that stores each part's sums in scratch, and the one that adds them in order and
-    runs the epilogue. None where splitting does not pay."""
-    if (parts := _parts(kernel, hardware)) < 2:
+    runs the epilogue. None where splitting does not pay, or gives fewer than `fewest` parts."""
+    if (parts := _parts(kernel, hardware)) < fewest:
         return None
     batch, m, n = kernel.axes
     k = kernel.products[0].axis

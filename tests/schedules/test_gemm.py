@@ -235,6 +235,8 @@ def test_an_empty_sum_still_gets_its_epilogue(device):
         Tiling(128, 128, ping_pong=True, cluster=2, band=2),
         Tiling(64, 256, ping_pong=True),
         Tiling(64, 64, ping_pong=True, cluster=2),
+        Tiling(128, 128, ping_pong=False, slices=2),
+        Tiling(64, 256, ping_pong=True, slices=4),
     ],
     ids=str,
 )
@@ -304,6 +306,21 @@ def test_an_operand_that_tma_cannot_load_is_packed_once(device, build, specs, pa
     *packing, product = report.kernels[0].schedules
     assert ["packed" in schedule for schedule in packing] == [True] * packed
     assert "mapped and mapped" in product
+
+
+def test_a_few_tiles_share_k_out_in_a_cluster(device):
+    mod = module(linear, f16(24, 2112), f16(72, 2112), f16(72))
+    (kernel,) = assert_fused(mod, device=device, target=target_for("sm_90a", device)).kernels
+    assert "k in 4 slices" in kernel.schedules[0]
+
+
+def test_products_of_one_input_share_a_launch_whatever_their_widths(device):
+    def build(x, q, k, v, bias):
+        return linear(x, q, bias), nn.relu(linear(x, k)), linear(x, v)
+
+    mod = module(build, f16(70, 72), f16(200, 72), f16(24, 72), f16(64, 72), f16(200))
+    (kernel,) = assert_fused(mod, device=device, target=target_for("sm_90a", device)).kernels
+    assert len(kernel.schedules) == 1 and "3 products in one launch" in kernel.schedules[0]
 
 
 def test_a_deep_product_with_few_tiles_splits_k_in_a_fixed_order(device):
