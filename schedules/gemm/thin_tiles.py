@@ -25,6 +25,7 @@ MOST_ROWS, _MOST_ROWS_IF_PACKED = 16, 64
 _FEWEST_WEIGHTS_IF_BATCHED = 1 << 16
 #: A symbolic M gets a kernel for each of several ranges only with this many weights.
 _FEWEST_WEIGHTS_FOR_RANGES = 1 << 20
+_DEEP = 8192
 _ROW_RANGES = (2, 16, 64)
 _MOST_TERMS_IN_A_VECTOR = 32
 #: Threads that fill an SM at 128 registers each.
@@ -96,6 +97,10 @@ def _most_rows(problem: Problem, options: Options) -> int:
     batch, _, n, k = problem.extents
     is_layer = bool(n.constant and k.constant) and not problem.scales and not skips_work(problem)
     if not is_layer or options.is_linked or options.hardware.warp_size != 32:
+        return 0
+    # Windows and concatenations are better packed, and a few deep columns split over the GPU.
+    is_deep = k.hi >= _DEEP and k.hi > 64 * n.hi
+    if is_deep or any(load.mask.free for load in weight_loads(problem)):
         return 0
     if batch is not ONE and _weights(problem) < _FEWEST_WEIGHTS_IF_BATCHED:
         return 0

@@ -95,7 +95,9 @@ def test_a_small_operand_of_symbolic_depth_gets_tma_when_aligned(device):
 
 
 def test_a_take_of_the_result_moves_in_front(one_gemm):
-    one_gemm(lambda x, w, i: op.take(linear(x, w), i, 0), f16(90, 64), f16(80, 64), ((5,), "int32"))
+    one_gemm(
+        lambda x, w, i: op.take(linear(x, w), i, 0), f16(90, 64), f16(80, 64), ((19,), "int32")
+    )
 
 
 def test_heads_are_transposed_on_the_way_out(one_gemm):
@@ -141,7 +143,7 @@ def test_weights_are_dequantised_as_they_load(one_gemm):
         weights = op.multiply(op.reshape(op.astype(packed, "float16"), (80, 4, 32)), scales)
         return linear(x, op.reshape(weights, (80, 128)))
 
-    one_gemm(build, f16(20, 128), ((80, 128), "int8"), f16(80, 4, 1))
+    one_gemm(build, f16(70, 128), ((80, 128), "int8"), f16(80, 4, 1))
 
 
 def test_convolution_is_a_gemm_with_a_computed_operand(one_gemm):
@@ -194,7 +196,7 @@ def test_a_symbolic_m_picks_its_kernel_at_run_time(device):
 
 
 @pytest.mark.parametrize("arch", ARCHITECTURES.values())
-def test_one_token_of_a_symbolic_m_gets_the_row_kernel(device, arch):
+def test_one_token_of_a_symbolic_m_gets_a_thin_kernel(device, arch):
     def build(table, ids, gate, up):
         x = bind(op.take(table, ids, 0))
         return op.multiply(silu(linear(x, gate)), linear(x, up))
@@ -203,17 +205,17 @@ def test_one_token_of_a_symbolic_m_gets_the_row_kernel(device, arch):
     table, gate, up = (uniform(n, 64, dtype="float16", seed=at) for at, n in enumerate([9, 72, 72]))
     inputs, target = [table, np.array([[7]], "int32"), gate, up], target_for(arch, device)
     (kernel,) = assert_fused(mod, inputs, kernels=["gemm"], device=device, target=target).kernels
-    assert kernel.schedules[0].startswith("for one row")
+    assert kernel.schedules[0].startswith("thin")
     assert "unread" not in kernel.undecided
 
 
-def test_the_row_kernel_of_a_symbolic_m_leaves_the_others_their_early_start():
+def test_the_thin_kernel_of_a_symbolic_m_leaves_the_others_their_early_start():
     passes = relax_fuse.legalize_passes("nvidia/nvidia-h100")
     mod = tvm.transform.Sequential(passes)(module(linear, f16("m", 64), f16(72, 64)))
     (func,) = (func for func in mod.functions.values() if isinstance(func, tvm.tirx.PrimFunc))
     assert "tirx.kernel_launch_params" in func.attrs
-    (row_kernel,) = (s for s in func.body.seq if "for one row" in s.script(show_meta=True))
-    assert "griddepcontrol.wait" in row_kernel.script(show_meta=True)
+    (thin,) = (s for s in func.body.seq if "// thin" in s.script(show_meta=True))
+    assert "griddepcontrol.wait" in thin.script(show_meta=True)
 
 
 def test_an_empty_sum_still_gets_its_epilogue(device):
