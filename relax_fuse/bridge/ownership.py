@@ -32,22 +32,20 @@ class Ownership:
             self._use(binding.value, position if is_brief else math.inf)
             self._tokens[binding.var] = _tokens_for(binding.var.ty)
             if is_brief and not declared_operands(binding.value):
-                self.give(binding.var)
+                self._owned.update(_flat(self._tokens[binding.var]))
         self._use(body.body, math.inf)
 
-    def take(self, binding: relax.Binding, position: int) -> bool:
+    def pass_on(self, binding: relax.Binding, position: int) -> bool:
         """Whether an in-place call owns all that it overwrites, and is the last to use it.
 
-        It must be asked of each call in turn.
+        Its results are then owned in their turn, so each call must be asked about in order.
         """
         taken = [self._of(operand) for operand in declared_operands(binding.value).values()]
         are_spent = all(x in self._owned and self._last_use[x] == position for x in taken)
         self._owned.difference_update(taken)
-        return are_spent and len(set(taken)) == len(taken)
-
-    def give(self, var: relax.Var) -> None:
-        """Says that `var` holds new tensors."""
-        self._owned.update(_flat(self._tokens[var]))
+        if is_tame := are_spent and len(set(taken)) == len(taken):
+            self._owned.update(_flat(self._tokens[binding.var]))
+        return is_tame
 
     def _use(self, expr: relax.Expr, position: float) -> None:
         for token in _flat(tuple(map(self._of, relax.analysis.free_vars(expr)))):

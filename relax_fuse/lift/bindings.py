@@ -68,6 +68,11 @@ class BindingLifter:
         self._stages: list[Stage] = []
         self._replaced: dict[Tensor, Tensor] = {}
 
+    @property
+    def twins(self) -> dict[Tensor, Tensor]:
+        """Tensors from outside that are another, of which more is known."""
+        return {known: plain for (plain, _), known in self._vouched_for.items()}
+
     def tensors_of(self, var: relax.Var) -> list[Tensor]:
         """Those that it holds, as far as lifted ops have made or met them."""
         return leaves(self.values.get(var) or self._outside.get(var))

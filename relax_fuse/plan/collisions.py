@@ -8,7 +8,7 @@ from relax_fuse.ir import dtypes
 from relax_fuse.ir.axes import linear, size, spread, stride
 from relax_fuse.ir.conditions import all_of, any_of
 from relax_fuse.ir.index import ONE, Axis, Index, Role, Var, as_index, ravel
-from relax_fuse.ir.node import Node, Rewriter, find, postorder, substitute
+from relax_fuse.ir.node import N, Node, Rewriter, find, postorder
 from relax_fuse.ir.stage import Scatter, SourceOp, Stage, Update, define, inline
 from relax_fuse.ir.value import (
     FALSE,
@@ -46,23 +46,30 @@ class Collisions:
     def winners(self, update: Update, source: SourceOp) -> tuple[Value, list[Stage]]:
         """Where an entry is the last to name its place, and the stages that this needs."""
         place = [self._spelled_out(index) for index in update.place]
-        rivals, mask = self._rivals(update.axes, place)
+        rivals, mask = self._rivals(update, place)
         if not rivals:
             return mask, []
         named = {at: x for at, x in enumerate(place) if not x.free.isdisjoint(rivals)}
+        # An entry that is not stored beats none.
+        competes = TRUE if update.mask.free.isdisjoint(rivals) else self._spelled_out(update.mask)
         if size(rivals).hi <= _FEW_ENTRIES and size(rivals).constant is not None:
-            return op("logical_and", mask, _is_last(rivals, list(named.values()))), []
+            return op("logical_and", mask, _is_last(rivals, [*named.values()], competes)), []
         # The table also needs the indices that tell apart the other axes of these.
-        reached = set(rivals)
+        reached = {*rivals, *competes.free}
         for _ in update.axes:
             reached.update(*(index.free for index in named.values()))
             named = {at: x for at, x in enumerate(place) if not x.free.isdisjoint(reached)}
         entries = [axis for axis in update.axes if axis in reached]
         shape = tuple(update.base.shape[at] for at in named)
-        is_last, stages = self._is_in_table(entries, list(named.values()), shape, update, source)
-        return op("logical_and", mask, is_last), stages
+        key = [*named.values()]
+        dtype = "int32" if size(entries).hi < 2**31 else "int64"
+        number, nobody = cast(index_value(linear(entries)), dtype), const(-1, dtype)
+        bid = op("select", competes, number, nobody)
+        last = Scatter.intern("max", tuple(entries), nobody, ravel(key, shape), bid)
+        table, stages = self._table(last, shape, source)
+        return op("logical_and", mask, op("eq", load(table, key, update.mask), number)), stages
 
-    def _spelled_out(self, index: Index) -> Index:
+    def _spelled_out(self, index: N) -> N:
         """`index`, unchecked, and in terms of what the integers that it loads are made of."""
         while True:
             stages = (self._stages.get(use.tensor) for use in find(Load, [index]))
@@ -79,11 +86,11 @@ class Collisions:
         is_steady = not any(x in self._unsteady for x in (stage.tensor, *stage.operands))
         return is_integral and is_steady and not stage.reduction
 
-    def _rivals(self, axes: Sequence[Var], place: Sequence[Index]) -> tuple[list[Var], Value]:
+    def _rivals(self, update: Update, place: Sequence[Index]) -> tuple[list[Var], Value]:
         """The axes along which places may repeat, and which entries win along the others."""
-        rivals = list(axes)
+        rivals = update.axes
         mask: Value = TRUE
-        for _ in axes:
+        for _ in update.indices:
             for index in place:
                 if len(own := [axis for axis in rivals if axis in index.free]) != 1:
                     continue
@@ -93,38 +100,32 @@ class Collisions:
                 elif self._trap and isinstance(index, Lookup) and _counts_up(index.value, axis):
                     # Only a negative index, which wraps, can meet a later one.
                     is_last = less(axis.extent, axis + index.extent + 1)
-                    if is_last is TRUE or sum(axis in other.free for other in place) == 1:
+                    if (
+                        is_last is TRUE
+                        or sum(axis in other.free for other in (*place, update.mask)) == 1
+                    ):
                         rivals.remove(axis)
                         mask = op("logical_and", mask, is_last)
         return rivals, mask
 
-    def _is_in_table(
-        self,
-        entries: list[Var],
-        place: list[Index],
-        shape: tuple[Index, ...],
-        update: Update,
-        source: SourceOp,
-    ) -> tuple[Value, list[Stage]]:
-        """A table has the last entry for each place. Updates with the same indices share one."""
-        dtype = "int32" if size(entries).hi < 2**31 else "int64"
-        number, offset = cast(index_value(linear(entries)), dtype), ravel(place, shape)
-        last = Scatter.intern("max", tuple(entries), const(-1, dtype), offset, number)
-        axes = tuple(Axis.intern(Role.ELEMENT, x.extent, at) for at, x in enumerate(entries))
-        named = substitute(offset, dict(zip(entries, axes, strict=True)))
-        is_steady = not any(use.tensor in self._unsteady for use in find(Load, [offset]))
-        key, stages = (named, axes, shape, None if is_steady else source), []
-        if key not in self._tables:
-            self._tables[key] = table = Tensor("last_entry", shape, dtype)
-            stages.append(define(table, lambda _: last, source))
-        return op("eq", load(self._tables[key], place, update.mask), number), stages
+    def _table(
+        self, last: Scatter, shape: tuple[Index, ...], source: SourceOp
+    ) -> tuple[Tensor, list[Stage]]:
+        """It has the last entry for each place. Updates with the same indices share one."""
+        axes = {x: Axis.intern(Role.ELEMENT, x.extent, at) for at, x in enumerate(last.axes)}
+        is_steady = not any(use.tensor in self._unsteady for use in find(Load, [last]))
+        contents = map(Rewriter(axes), (last.offset, last.update))
+        if (key := (*contents, *axes.values(), shape, is_steady or source)) in self._tables:
+            return self._tables[key], []
+        self._tables[key] = table = Tensor("last_entry", shape, last.dtype)
+        return table, [define(table, lambda _: last, source)]
 
 
-def _is_last(rivals: list[Var], place: list[Index]) -> Value:
+def _is_last(rivals: list[Var], place: list[Index], competes: Value) -> Value:
     def is_beaten_by(entry: Index) -> Value:
-        theirs = (substitute(index, spread(entry, rivals)) for index in place)
-        pairs = zip(map(index_value, place), map(index_value, theirs), strict=True)
-        return all_of([less(linear(rivals), entry), *(op("eq", *pair) for pair in pairs)])
+        theirs = Rewriter(spread(entry, rivals))
+        meetings = (op("eq", index_value(index), index_value(theirs(index))) for index in place)
+        return all_of([less(linear(rivals), entry), theirs(competes), *meetings])
 
     later = map(as_index, range(1, int(size(rivals).hi)))
     return op("logical_not", any_of(map(is_beaten_by, later)))

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import tvm
 from tvm import relax
 
-from relax_fuse.bridge.ownership import Ownership
 from relax_fuse.bridge.walks import op_name
 from relax_fuse.bridge.writes import Writes, declared_operands
 from relax_fuse.ir import verifier
@@ -32,7 +31,7 @@ from .refusal import Refusal
 from .settled import mark_settled
 from .siblings import join_siblings
 from .steps import Branch, Kept, Named, Plan, Step
-from .storage import Lifting, plan_storage
+from .storage import lift_bindings, plan_storage
 from .traffic import with_bytes_saved
 from .verifier import verify_plan
 
@@ -86,14 +85,17 @@ class _Sequence:
         self._written: set[Tensor] = set()
         #: The version of a parameter that each of these is.
         self._homes: Mapping[Tensor, Tensor] = {}
+        #: The in-place calls that stay, but change nothing that is seen except as their results.
+        self._tame: Collection[relax.Var] = ()
         self._rebound: set[relax.Var] = set()
         #: What collectives compute themselves, since the last exchange.
         self._due: list[Tensor] = []
 
     def plan(self, body: relax.SeqExpr, params: Sequence[relax.Var] = ()) -> Plan:
         context = self._context
+        steps, self._tame = lift_bindings(body, params, context.writes, self._try_lift)
         storage = plan_storage(
-            self._lift(body, params),
+            steps,
             body.body,
             params,
             self._lifter,
@@ -132,9 +134,9 @@ class _Sequence:
         updated = [version for version in self._homes.values() if version.overwrites]
         self._provide(body.body, updated)
         stages = [stage for _, lifted in steps if lifted for stage in lifted.stages]
-        placed = place_exchanges(self._steps, self._aliases, self._is_fused)
-        placed, refusals = save_old_values(placed, sources := self._lifter.sources)
-        refusals = [*self._refusals, *refusals]
+        ordered, refusals = save_old_values(self._steps, self._lifter.twins)
+        placed = place_exchanges(ordered, self._aliases, self._is_fused)
+        sources, refusals = self._lifter.sources, [*self._refusals, *refusals]
         if context.fuse:
             placed = join_siblings(placed, self._aliases, context.abilities)
             placed = mark_settled(placed, sources, params)
@@ -142,27 +144,6 @@ class _Sequence:
         if verifier.is_on:
             verify_plan(plan)
         return plan
-
-    def _lift(self, body: relax.SeqExpr, params: Sequence[relax.Var]) -> list[Lifting]:
-        """An in-place call is lifted like any other where only the function's caller can tell."""
-        bindings, writes = (
-            [x for block in body.blocks for x in block.bindings],
-            self._context.writes,
-        )
-        has_writes = any(declared_operands(binding.value) for binding in bindings)
-        ownership = Ownership(params, body, writes) if has_writes else None
-        steps = []
-        for position, binding in enumerate(bindings):
-            if ownership and declared_operands(binding.value):
-                is_free = ownership.take(binding, position) and not writes.may_retain(binding)
-            else:
-                is_free = not writes.has_effects(binding.value)
-            steps.append(
-                (binding, lifted := self._try_lift(binding, position) if is_free else None)
-            )
-            if ownership and lifted and lifted.replaced:
-                ownership.give(binding.var)
-        return steps
 
     def _is_read(self, tensor: Tensor, maker: Lifted) -> bool:
         return any(reader not in maker.stages for reader in self._readers.get(tensor, ()))
@@ -220,7 +201,10 @@ class _Sequence:
 
     def _keep(self, binding: relax.Binding) -> None:
         value, writes = binding.value, self._context.writes
-        if is_fence := writes.has_effects(value):
+        is_fence = writes.has_effects(value)
+        if binding.var in self._tame:
+            self._flush(self._pending_readers(declared_operands(value).values()))
+        elif is_fence:
             # It may write to any tensor, so no read can move past it.
             self._flush(list(self._pending))
         self._provide(value)
@@ -236,6 +220,15 @@ class _Sequence:
                 binding.var in writes or value.args[0] in writes
             )
             self._steps.append(Kept([], is_fence, binding, is_copied))
+
+    def _pending_readers(self, operands: Iterable[relax.Expr]) -> list[Tensor]:
+        lifter, variables = self._lifter, relax.analysis.free_vars(relax.Tuple(list(operands)))
+        tensors = {tensor for var in variables for tensor in lifter.tensors_of(var)}
+        tensors |= {
+            *map(self._at_home, tensors),
+            *(x for x in lifter.twins if lifter.twins[x] in tensors),
+        }
+        return [stage.result for tensor in tensors for stage in self._readers.get(tensor, ())]
 
     def _provide(self, expr: relax.Expr, besides: Sequence[Tensor] = ()) -> None:
         """Binds the lifted variables that `expr` uses."""

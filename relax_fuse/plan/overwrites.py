@@ -10,7 +10,6 @@ import heapq
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 from relax_fuse.ir.node import Node, Rewriter, find
 from relax_fuse.ir.stage import Stage, Write
@@ -100,15 +99,13 @@ class Overwrites:
 
 
 def save_old_values(
-    steps: Sequence[Step], sources: Mapping[Tensor, Any]
+    steps: Sequence[Step], twins: Mapping[Tensor, Tensor]
 ) -> tuple[list[Step], list[Refusal]]:
     """Copies a tensor just before it is overwritten, if a kernel reads it too late."""
     ordered, refusals = list(steps), []
     kernels = {at: step for at, step in enumerate(steps) if isinstance(step, Kernel)}
     writes = {base: at for at, kernel in kernels.items() for base in kernel.overwritten}
-    # One tensor from outside may be known under two descriptions.
-    by_source = {sources[base]: at for base, at in writes.items() if base in sources}
-    writes |= {x: by_source[expr] for x, expr in sources.items() if expr in by_source}
+    writes |= {twin: writes[tensor] for twin, tensor in twins.items() if tensor in writes}
     saved: dict[int, dict[Tensor, Tensor]] = defaultdict(dict)
     for at, kernel in kernels.items() if writes else ():
         copies = {}

@@ -110,7 +110,12 @@ class _Placement:
     def _ahead(self, at: int) -> list[Exchange | Outside | Linked]:
         """The steps that could still make the exchange that stood at `at`."""
         ahead = _up_to_fence(self._steps[at:])
-        return ahead[: next((n for n, s in enumerate(ahead) if isinstance(s, Exchange)), None)]
+        # A write in place may take the source's storage.
+        ends = (
+            isinstance(s, Exchange) or (isinstance(s, Linked) and s.kernel.overwritten)
+            for s in ahead
+        )
+        return ahead[: next((n for n, is_end in enumerate(ends) if is_end), None)]
 
     def _gemm_to_gather(self, exchange: Exchange, at: int, readers: Sequence[Any]) -> Linked | None:
         """The first GEMM, unless something else needs the result sooner."""

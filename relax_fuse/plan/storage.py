@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from tvm import relax
 
-from relax_fuse.bridge.writes import Writes
+from relax_fuse.bridge.ownership import Ownership
+from relax_fuse.bridge.walks import is_plumbing
+from relax_fuse.bridge.writes import Writes, declared_operands
 from relax_fuse.ir.stage import Stage, Write
 from relax_fuse.ir.value import Tensor
 from relax_fuse.lift.bindings import BindingLifter, Lifted
@@ -31,6 +33,26 @@ class Storage:
     pinned: Collection[Tensor] = ()
 
 
+def lift_bindings(
+    body: relax.SeqExpr,
+    params: Sequence[relax.Var],
+    writes: Writes,
+    lift: Callable[[relax.Binding, int], Lifted | None],
+) -> tuple[Sequence[Lifting], set[relax.Var]]:
+    """Lifts all that has no effects, and the *tame* in-place calls: those that are the last to use
+    what they overwrite. Also returns the variables of the tame calls."""
+    bindings = [binding for block in body.blocks for binding in block.bindings]
+    has_writes = any(declared_operands(binding.value) for binding in bindings)
+    ownership, tame = Ownership(params, body, writes) if has_writes else None, set()
+    steps = []
+    for position, binding in enumerate(bindings):
+        if ownership and declared_operands(binding.value) and ownership.pass_on(binding, position):
+            tame.add(binding.var)
+        is_free = binding.var in tame or not writes.has_effects(binding.value)
+        steps.append((binding, lift(binding, position) if is_free else None))
+    return steps, tame
+
+
 def plan_storage(
     steps: Sequence[Lifting],
     result: relax.Expr,
@@ -42,10 +64,15 @@ def plan_storage(
     trap: bool,
 ) -> Storage:
     stages = [stage for _, lifted in steps if lifted for stage in lifted.stages]
-    finals = _finals(steps, {tensor for param in params for tensor in lifter.tensors_of(param)})
+    # What an in-place call that stays has written may be a parameter too.
+    kept = [x.var for x, lifted in steps if not lifted and declared_operands(x.value)]
+    finals = _finals(steps, {x for var in (*params, *kept) for x in lifter.tensors_of(var)})
     if not finals and not any(stage.update for stage in stages):
         return Storage(steps)
-    handed, returned = _handed(steps, lifter, writes), _tensors_in(result, lifter)
+    # A tuple of results that holds more than tensors stays, but hands them to no op.
+    is_packing = bool(steps) and is_plumbing(last := steps[-1][0]) and last.var.same_as(result)
+    handed = _handed(steps[:-1] if is_packing else steps, lifter, writes)
+    returned = set(_tensors_in(last.value if is_packing else result, lifter))
     fresh = {
         tensor
         for binding, lifted in steps
@@ -59,7 +86,7 @@ def plan_storage(
     if not writing.stages and not finals:
         return Storage(steps)
     stages = [new for stage in stages for new in writing.stages.get(stage, [stage])]
-    wanted = {writing.homes.get(tensor, tensor) for tensor in (*handed, *returned, *finals)}
+    wanted = {writing.homes.get(tensor, tensor) for tensor in (*returned, *finals)}
     live = set(live_stages(stages, {*wanted, *handed}))
 
     def rewritten(lifted: Lifted) -> Lifted:
@@ -73,9 +100,8 @@ def plan_storage(
     pinned = {stage.body.base for stage in live if isinstance(stage.body, Write)}
     # What outlives the call, or meets an op that may write, must not be a view of a parameter.
     pinned |= {version for tensor, version in writing.homes.items() if tensor in handed}
-    pinned |= {
-        x for x in (*returned, *handed) if finals and (x in returned or handed[x] == math.inf)
-    }
+    if finals:
+        pinned |= {*returned, *(tensor for tensor in handed if handed[tensor] == math.inf)}
     return Storage(
         [(x, lifted and rewritten(lifted)) for x, lifted in steps], writing.homes, pinned
     )

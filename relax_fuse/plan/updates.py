@@ -221,7 +221,9 @@ def _updates_of_spares(stages: Sequence[Stage], around: Surroundings) -> set[Sta
                 root = sources[root]
             is_small = 2 * estimate(size(update.axes)) <= estimate(tensor.size)
             is_dead = last_need.get(root, math.inf) <= stage.ops[0].position
-            if root in stored and root not in sources and is_small and is_dead:
+            # Beside state, a result that leaves our kernels is given storage of its own.
+            is_copied = around.finals and last_need.get(tensor) == math.inf
+            if root in stored and root not in sources and is_small and is_dead and not is_copied:
                 spare.add(stage)
                 stored.add(tensor)
                 continue

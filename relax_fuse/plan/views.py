@@ -38,7 +38,7 @@ def fold_views(
             foldable[stage.tensor] = replace(stage, ops=tuple(o for o in stage.ops if o not in own))
         else:
             computed.add(stage.tensor)
-            makers[stage.tensor] = stage.ops[0]
+            makers[stage.result] = stage.ops[0]
         may_alias = stage.tensor in needed and stage.tensor not in pinned
         if may_alias and (source := _reshaped_tensor(stage)) and source not in pinned:
             aliases[stage.tensor] = source

@@ -256,6 +256,18 @@ def test_the_calls_that_tvm_makes_in_place_fuse_as_their_ops_did(device):
     assert_fused(mod, kernels=["gemm"], device=device)
 
 
+def test_fusion_goes_on_around_a_call_that_cannot_be_lifted(device):
+    def graph(x, y):
+        before, apart = bind(op.abs(y)), bind(op.exp(x))
+        written = incremented(incremented(y), Indirect["increment"])
+        return op.negative(apart) + before, written
+
+    mod = module(graph, x := uniform(8), y := uniform(8, seed=1))
+    assert not any(kernel.ops == ("exp",) for kernel in relax_fuse.explain(mod).kernels)
+    total, written = relax_fuse.run(mod, [x, y], device=device)
+    np.testing.assert_allclose([total, written], [abs(y) - np.exp(x), y + 2], atol=1e-6)
+
+
 def test_a_fused_call_still_writes_the_callers_tensor(device):
     """Its result is not returned, so only the caller's own tensor shows it."""
 
