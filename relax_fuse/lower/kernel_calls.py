@@ -95,7 +95,7 @@ def call_kernel(
     buffers |= {x: buffers[x.overwrites] for x in outputs if x.overwrites}
     fresh = [tensor for tensor in outputs if not tensor.overwrites]
     params = [*map(buffers.get, inputs), *map(own.get, scalars), *map(buffers.get, fresh)]
-    attrs = {
+    attrs: dict[str, object] = {
         OPS_ATTRIBUTE: [op.name for op in kernel.ops],
         SAVED_ATTRIBUTE: kernel.bytes_saved,
         "s_tir": True,

@@ -83,7 +83,8 @@ class Collisions:
 
     def _is_plain(self, stage: Stage) -> bool:
         is_integral = stage.tensor.dtype in dtypes.INTEGERS and not isinstance(stage.body, Scatter)
-        is_steady = not any(x in self._unsteady for x in (stage.tensor, *stage.operands))
+        tensors = (stage.tensor, *stage.operands)
+        is_steady = not any(x.overwrites or x in self._unsteady for x in tensors)
         return is_integral and is_steady and not stage.reduction
 
     def _rivals(self, update: Update, place: Sequence[Index]) -> tuple[list[Var], Value]:

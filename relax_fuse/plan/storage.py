@@ -65,7 +65,7 @@ def plan_storage(
 ) -> Storage:
     stages = [stage for _, lifted in steps if lifted for stage in lifted.stages]
     # What an in-place call that stays has written may be a parameter too.
-    kept = [x.var for x, lifted in steps if not lifted and declared_operands(x.value)]
+    kept = [x.var for x, lifted in steps if params and not lifted and declared_operands(x.value)]
     finals = _finals(steps, {x for var in (*params, *kept) for x in lifter.tensors_of(var)})
     if not finals and not any(stage.update for stage in stages):
         return Storage(steps)

@@ -30,6 +30,7 @@ def run_snippets(page, folder):
         ("docs/guard.md", "executable"),
         ("docs/moe.md", "kernels"),
         ("docs/passes.md", "result"),
+        ("docs/state.md", "kernel"),
         ("docs/testing.md", "embedding_module"),
     ],
 )

@@ -242,15 +242,9 @@ class _Trial:
         yield self._finding("overrun", access, "it may leave its buffer", is_fault=False)
 
     def _is_made_once(self, write: Access, launch: Launch) -> Iterator[GuardFinding]:
-        # A GEMM's main loop, which is written by hand, deals the elements out to threads.
-        threads = launch.parameters.place if self._kernel.shows_its_threads else None
-        if threads and not find(Lookup, [write.offset, write.mask]):
+        if not find(Lookup, [write.offset, write.mask]):
             with suppress(Unknown):
-                free = write.offset.free | write.mask.free
-                points = Points(free.union(threads), self._ranges, _BUDGET)
-                happens = points(write.mask)
-                offsets = points(write.offset)[happens]
-                who = (points(threads[0]) * launch.threads + points(threads[1]))[happens]
+                offsets, who, points = self._by_thread(write, launch)
                 other = who[first_alike(offsets)]
                 if (at := first_true(who != other)) is not None:
                     message = f"threads {other[at]} and {who[at]} both store to {offsets[at]}"
@@ -260,51 +254,37 @@ class _Trial:
         message = "several threads may store to one element"
         yield GuardFinding("race", self._name, write.tensor.name, write.tensor.name, message, False)
 
+    def _by_thread(self, access: Access, launch: Launch) -> tuple[np.ndarray, np.ndarray, Points]:
+        """Some of the offsets that `access` touches, and the thread that touches each."""
+        if launch.parameters.place is None or not self._kernel.shows_its_threads:
+            raise Unknown  # A main loop, which is written by hand, deals the elements out.
+        block, thread = launch.parameters.place
+        free = access.offset.free | access.mask.free
+        points = Points({*free, block, thread}, self._ranges, _BUDGET)
+        happens, who = points(access.mask), points(block) * launch.threads + points(thread)
+        return points(access.offset)[happens], who[happens], points
+
     def _overtakes_no_read(self, write: Access, launch: Launch) -> Iterator[GuardFinding]:
         """A launch may read an element that it overwrites only in the thread that does so."""
-        reads = [x for x in launch.parameters.reads if x.tensor is write.tensor.overwrites]
-        own = [x for x in launch.parameters.writes if x.tensor is write.tensor]
-        threads = launch.parameters.place if self._kernel.shows_its_threads else None
-        for read in reads:
-            if any(read.offset is x.offset for x in own) and read.mask is write.mask:
+        for read in launch.parameters.reads:
+            is_own = read.offset is write.offset and read.mask is write.mask
+            if read.tensor is not write.tensor.overwrites or is_own:
                 continue
-            if threads:
-                with suppress(Unknown):
-                    stored, storers = self._by_thread(write, launch)
-                    loaded, loaders = self._by_thread(read, launch)
-                    owner = dict(zip(stored.tolist(), storers.tolist(), strict=True))
-                    for element, loader in zip(loaded.tolist(), loaders.tolist(), strict=True):
-                        if (storer := owner.get(element, loader)) != loader:
-                            message = (
-                                f"thread {storer} may store {element} before {loader} reads it"
-                            )
-                            yield self._finding(
-                                "overtaken",
-                                read,
-                                message,
-                                not find(Lookup, [read.offset, write.offset]),
-                            )
-                            return
-            yield self._finding("overtaken", read, "it may be overwritten first", is_fault=False)
-
-    def _by_thread(self, access: Access, launch: Launch) -> tuple[np.ndarray, np.ndarray]:
-        """Some of the offsets that `access` touches, and the thread that touches each."""
-        assert launch.parameters.place
-        block, thread = launch.parameters.place
-        points = Points(
-            {*access.offset.free, *access.mask.free, block, thread}, self._ranges, _BUDGET
-        )
-        happens = points(access.mask)
-        return points(access.offset)[happens], (points(block) * launch.threads + points(thread))[
-            happens
-        ]
+            message, is_fault = "it may be overwritten first", False
+            with suppress(Unknown):
+                storers = dict(zip(*self._by_thread(write, launch)[:2], strict=True))
+                for at, loader in zip(*self._by_thread(read, launch)[:2], strict=True):
+                    if storers.get(at, loader) != loader:
+                        message = f"thread {storers[at]} may store to {at} before {loader} reads it"
+                        is_fault = not find(Lookup, [read.offset, write.offset])
+            yield self._finding("overtaken", read, message, is_fault)
 
     def _is_aimed(self, store: Access) -> Iterator[GuardFinding]:
         """A write in place goes where its definition says, and leaves all else as it was."""
         made = (write for launch in self._launches for write in launch.parameters.writes)
         writes = [write for write in made if write.tensor is store.tensor]
         spans = [self._ranges(x.offset) for x in self._kernel.stores if x.tensor is store.tensor]
-        steering = self._steering(store).keys()
+        steering = self._steering(store)
         with suppress(Unknown):
             wanted, _ = self._offsets(store)
             for write in writes:
@@ -313,9 +293,10 @@ class _Trial:
             if wanted.size and not (writes and steering):
                 yield self._finding("unwritten", store, f"nothing stores to element {wanted[0]}")
         for write in writes:
-            if not steering <= self._steering(write).keys():
+            if steering and not self._steering(write):
+                is_fault = all(self._matters(source)[1].any() for source in steering.values())
                 yield self._finding(
-                    "indirect", store, "the indirect store is gone", len(spans) == 1
+                    "indirect", store, "the indirect store is gone", is_fault and len(spans) == 1
                 )
             with suppress(Unknown):
                 offsets, _ = self._offsets(write)
