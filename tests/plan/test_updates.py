@@ -208,6 +208,7 @@ def add_and_normalise(residual, x, w):
     [
         (add_and_normalise, 5, "row"),
         (lambda state, x, w: state + linear(x, w), 1, "row"),
+        (lambda state, x, w: state + linear(x, w), 5, "gemm"),
         (lambda state, x, w: state + linear(x, w), 70, "gemm"),
     ],
 )
