@@ -39,7 +39,17 @@ def paired(node: Op, lane: Var, text: Callable[[Node, str], str]) -> str | None:
         return None
     if first.dtype == "float32":
         return f"narrow<{type_name}>({both(first)})"
-    return _from_integers(node, 0, lane, text)
+    return _from_integers(node, 0, lane, text) or _from_bytes(node, lane, text)
+
+
+def _from_bytes(cast: Op, lane: Var, text: Callable[[Node, str], str]) -> str | None:
+    source = cast.args[0]
+    is_byte = source.dtype in ("int8", "uint8") and lane in source.free
+    if not is_byte or cast.dtype not in dtypes.HALVES or lane.extent.factor % 4:
+        return None
+    four = ", ".join(text(source, f"({{}} / 4 * 4 + {n})") for n in range(4))
+    types = f"{c_type(cast.dtype)}, {c_type(source.dtype)}"
+    return f"from_bytes<{types}>(word_of({four}), {text(lane, HERE)} % 4)"
 
 
 def _from_integers(

@@ -12,6 +12,12 @@ from .kernel import Kernel
 from .row import RowKernel
 
 
+def is_matrix_vector(reduction: Reduce) -> bool:
+    """Whether one side of a product is a single row, so that tiles would reuse nothing."""
+    is_product = isinstance(reduction.body, Op) and reduction.body.name == "mul"
+    return is_product and any(side.free <= {reduction.axis} for side in reduction.body.children)
+
+
 def as_product(kernel: Kernel) -> GemmKernel | None:
     """`kernel` as a GEMM, if it is one or its only reductions are one or two such products."""
     if isinstance(kernel, GemmKernel):

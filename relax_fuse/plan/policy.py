@@ -16,7 +16,6 @@ from relax_fuse.ir.running import Running
 from relax_fuse.ir.stage import Scatter, Stage
 from relax_fuse.ir.value import (
     Load,
-    Op,
     Reduce,
     Tensor,
     Value,
@@ -26,6 +25,7 @@ from relax_fuse.ir.value import (
 )
 from relax_fuse.kinds.attention import AttentionKernel, is_per_key
 from relax_fuse.kinds.gemm import GemmKernel, is_operand, products_among, sides_of
+from relax_fuse.kinds.matrix_vector import is_matrix_vector
 from relax_fuse.kinds.ordering import OrderingKernel, ScanKernel
 from relax_fuse.kinds.pointwise import PointwiseKernel
 from relax_fuse.kinds.row import RowKernel
@@ -179,7 +179,7 @@ class Policy:
         if factors(stage.reduction):
             if group.kind is PointwiseKernel and factors(first):
                 return self._against_tiles(stage, first, axes) if repeats > 0.5 else None
-            if repeats > _SPARSE_SHARE and not _is_matrix_vector(first):
+            if repeats > _SPARSE_SHARE and not is_matrix_vector(first):
                 return "the reader's kernel does not visit the product tile by tile"
         if group.kind is RowKernel:
             return self._against_rows(stage, instances, frozenset(group.axes))
@@ -292,20 +292,14 @@ def _runs_along(use: Load, axis: Var) -> bool:
     return stride(use.offset, axis) in (ONE, None) and is_contiguous(use.offset, axis)
 
 
-def _is_matrix_vector(reduction: Reduce) -> bool:
-    """Whether one side of the product is a single row, so that tiles would reuse nothing."""
-    is_product = isinstance(reduction.body, Op) and reduction.body.name == "mul"
-    return is_product and any(side.free <= {reduction.axis} for side in reduction.body.children)
-
-
 def _is_vector_in(group: Group, uses: Sequence[Load]) -> bool:
-    dots = filter(_is_matrix_vector, group.reductions) if group.kind is RowKernel else ()
+    dots = filter(is_matrix_vector, group.reductions) if group.kind is RowKernel else ()
     return any(use.free == {dot.axis} for dot in dots for use in uses)
 
 
 def _could_pair(group: Group, products: list[Stage]) -> bool:
     if group.kind is RowKernel:
-        held = list(filter(_is_matrix_vector, group.reductions))
+        held = list(filter(is_matrix_vector, group.reductions))
     else:
         held = products_among(group.reductions) if group.kind is GemmKernel else []
     tensors = {use.tensor for use in find(Load, held)}

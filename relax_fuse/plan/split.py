@@ -20,6 +20,7 @@ from relax_fuse.ir.value import (
     load,
     reduce,
 )
+from relax_fuse.kinds.matrix_vector import is_matrix_vector
 from relax_fuse.target.hardware import Hardware
 
 _BLOCKS_PER_SM = 4
@@ -29,6 +30,7 @@ _FEWEST_ELEMENTS = 1 << 18
 # The least that a block should reduce, along memory and across it.
 _ELEMENTS_PER_BLOCK = 8192
 _ROWS_PER_BLOCK, _COLUMNS_PER_BLOCK = 128, 128
+_SHORTEST_LAYER, _DEEPEST_LAYER = 512, 16
 # Parts start at multiples of this, which keeps vector accesses aligned.
 _PART_ALIGNMENT = 64
 
@@ -42,7 +44,7 @@ def split_long_reductions(
     partials: set[Tensor] = set()
     for at, stage in enumerate(stages):
         reduction = stage.reduction
-        if reduction and not factors(reduction) and not stage.running:
+        if reduction and not (factors(reduction) or stage.running or _is_layer(stage, hardware)):
             is_normaliser = last_of_size.get(stage.tensor.size * reduction.axis.extent, -1) > at
             parts = _parts(stage, reduction, hardware, is_normaliser)
         else:
@@ -53,6 +55,14 @@ def split_long_reductions(
             partials.add(partial.tensor)
         result.append(stage)
     return result, partials
+
+
+def _is_layer(stage: Stage, hardware: Hardware) -> bool:
+    """Whether this is one token's product with weights, whose k a cluster can share out."""
+    assert stage.reduction is not None
+    sides = stage.tensor.size.constant or 0, stage.reduction.axis.extent.constant or 0
+    is_wide = min(sides) >= _SHORTEST_LAYER and sides[1] <= _DEEPEST_LAYER * sides[0]
+    return hardware.has_clusters and is_wide and is_matrix_vector(stage.reduction)
 
 
 def starves_gpu(count: Index, extent: Index, hardware: Hardware) -> bool:

@@ -152,6 +152,20 @@ template <class T, int Bias, class Word> RF_INLINE Two<T> from_nibbles(Word word
                                 0x000f000f);
   else return from_fields<T, Bias>(u8(word >> shift) * 0x1001, 0x000f000f);
 }
+// The two bytes of `word` from byte `first`, as halves.
+template <class T, class Byte> RF_INLINE Two<T> from_bytes(u32 word, int first) {
+  const u32 selector = 0x4140 + first * 0x0101, flip = 0x80808080;
+  if constexpr (is_same<T, f16>) {
+    const u32 biased = __byte_perm(is_signed<Byte> ? word ^ flip : word, 0x64, selector);
+    return sub(Two<T>{biased}, Two<T>{is_signed<Byte> ? 0x64806480u : 0x64006400u});
+  } else {
+    // A mantissa holds only seven bits. The eighth turns a bias of 128 into one of 256.
+    const u32 bytes = __byte_perm(is_signed<Byte> ? word : word ^ flip, 0, selector);
+    const Two<T> centred = add(Two<T>{blend(0x007f007f, bytes, 0x43004300)},
+                               Two<T>{blend(0x00800080, bytes, 0xc300c300)});
+    return is_signed<Byte> ? centred : add(centred, Two<T>{0x43004300});
+  }
+}
 
 #define RF_DEFINE_ONE_HALF(name)                                                  \
   RF_INLINE f16 name(f16 a, f16 b) { return name(two(a, a), two(b, b)).first(); } \

@@ -40,7 +40,9 @@ template <class T, class Sum, int Stages, int Cluster, int Slices, bool PingPong
 struct Hopper {
   static_assert(Cluster == 1 || Slices == 1);
   static constexpr int kRoutes = A::kRoutes | B::kRoutes;
-  static constexpr int kRows = PingPong ? A::kRows : A::kRows / 2, kBlocks = kRows / 64;
+  // With fewer than 64 rows loaded, wgmma reads on into the right operand, for sums that none uses.
+  static constexpr int kRows = A::kRows < 64 ? 64 : PingPong ? A::kRows : A::kRows / 2;
+  static constexpr int kBlocks = kRows / 64;
   static constexpr int kColumns = B::kRows / B::kParts;
   using StageRing = Ring<Stages, (A::kRows + B::kRows) * kLineBytes, Cluster>;
   // Shared memory holds the stages, each multiplying warp's staging, the barriers, and the list of

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from relax_fuse.emit.emitter import Emitter
@@ -21,7 +22,7 @@ from .wgmma import define_wgmma
 
 _THREADS, _LOADERS = 384, 128
 _MULTIPLYING_WARPS = 8
-_MOST_STAGES = 8
+_MOST_STAGES, _MOST_STAGES_FOR_FEW_ROWS = 8, 12
 # hopper.cuh lays these out, and asserts the total.
 _TILE_LIST_BYTES, _BARRIER_BYTES_PER_STAGE = 4096, 16
 
@@ -46,15 +47,17 @@ def schedule_hopper(problems: Sequence[Problem], rows: float, options: Options) 
     routes = problem.routes(has_tma=True)
     tiling = hopper_tiles.choose(problems, routes, rows, options)
     width = tiling.n * len(problem.rights)
-    stage_bytes = (tiling.m + width) * LINE_BYTES + _BARRIER_BYTES_PER_STAGE
+    loaded = _loaded_rows(problem, routes[0], tiling.m, options)
+    stage_bytes = (loaded + width) * LINE_BYTES + _BARRIER_BYTES_PER_STAGE
     other_bytes = _MULTIPLYING_WARPS * 16 * 64 * dtypes.itemsize(problem.sum_dtype)
     other_bytes += 0 if problem.kernel.live is TRUE else _TILE_LIST_BYTES
-    stages = min((hardware.shared_bytes - other_bytes) // stage_bytes, _MOST_STAGES)
+    most = _MOST_STAGES if rows > 64 else _MOST_STAGES_FOR_FEW_ROWS
+    stages = min((hardware.shared_bytes - other_bytes) // stage_bytes, most)
     shared_bytes = stages * stage_bytes + other_bytes
 
     emitter = Emitter(Parameters([x for member in problems for x in member.kernel.outputs]))
     hooks = Hooks(emitter, problem, tiling.m, tiling.n, tiling.cluster, siblings)
-    hooks.emit(routes, loaders=_LOADERS, band=tiling.band)
+    hooks.emit(routes, loaders=_LOADERS, band=tiling.band, left_rows=loaded)
     hooks.emit_scales(blocks=tiling.m // (64 if tiling.ping_pong else 128))
     define_wgmma(emitter, "multiply", width, problem.left, problem.rights[0])
     config = (
@@ -86,3 +89,10 @@ def schedule_hopper(problems: Sequence[Problem], rows: float, options: Options) 
         main_loop=main_loop,
         tensor_maps=tuple(hooks.tensor_maps),
     )
+
+
+def _loaded_rows(problem: Problem, route: Route, tile: int, options: Options) -> int:
+    """TMA takes longer to fill rows with zeros than to load them, so it leaves those past M out."""
+    rows = problem.extents[1].constant
+    is_plain = route is Route.MAPPED and problem.left.is_k_major and not options.is_linked
+    return min(math.ceil(rows / 8) * 8, tile) if rows and is_plain and tile == 64 else tile

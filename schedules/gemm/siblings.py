@@ -22,7 +22,7 @@ from .thin import schedule_thin
 from .thin_tiles import row_ranges
 
 #: Every block repeats a prologue, which beats a launch of its own up to this many terms.
-_LARGEST_PROLOGUE = 8192
+_LARGEST_PROLOGUE = 16384
 
 
 def can_share_launch(

@@ -127,7 +127,8 @@ def choose(
 ) -> list[ThinTiling]:
     """For products that share a launch, and so its block and its cluster.
 
-    Every block repeats a prologue, so with one there are fewer and wider blocks.
+    Every block repeats a prologue, so with one the blocks are wider, most of all where unpacking
+    the weights leaves no instructions to spare.
     """
     tilings = [_for_a_warp(problem, rows) for problem in problems]
 
@@ -147,8 +148,12 @@ def choose(
     steps = power_of_two_at_most(depth / min(tiling.depth for tiling in tilings))
     is_heavy = any(map(_is_heavy, problems, tilings))
     per_sm = tiles() / hardware.sm_count
-    slices = min(steps, 16 if per_sm <= 1 and not is_heavy else 8 if per_sm <= 4 else 4)
-    across = power_of_two_at_most(min(per_sm / 1.4, 8 if has_prologue else 4 / slices))
+    slices = min(steps, 16 if per_sm <= 1 and not is_heavy else 8)
+    is_packed = min(map(_bytes_per_weight, problems)) < 2
+    if per_sm > 4 and (is_packed or rows > 8):
+        slices = min(slices, 4)
+    wide = 4 if not has_prologue else 8 * slices if is_packed else 8
+    across = power_of_two_at_most(min(per_sm / 1.4, wide / slices))
     slices = min(slices, 8 // across) if across > 1 else slices
     in_one = max(
         replace(t, across=across).shared_bytes(p) for p, t in zip(problems, tilings, strict=True)
@@ -169,7 +174,7 @@ def _is_heavy(problem: Problem, tiling: ThinTiling) -> bool:
     own, terms = len(problem.rights) * tiling.own, tiling.vectors * tiling.lanes
     sums = own * tiling.groups * (2 if is_on_tensor_cores(problem) else 1)
     operands = own * _bytes_per_weight(problem) + tiling.groups * dtypes.itemsize(problem.dtype)
-    return sums + terms * operands / 4 > 92
+    return sums + terms * operands / 4 > 100
 
 
 def _for_a_warp(problem: Problem, rows: int) -> ThinTiling:
@@ -198,7 +203,7 @@ def _with_vectors(problem: Problem, tiling: ThinTiling) -> ThinTiling:
     """As many as registers hold. Weights that are unpacked need more of them."""
     size, own = _bytes_per_weight(problem), len(problem.rights) * tiling.own
     weights, left = own * size, tiling.groups * dtypes.itemsize(problem.dtype)
-    in_flight = 256 if size >= 2 else 128
+    in_flight = 256 if size >= 2 and (tiling.groups == 1 or tiling.teams == 8) else 128
     needed = estimate(problem.extents[3]) / replace(tiling, vectors=1).depth
     most = min(in_flight / (weights * tiling.lanes), 128 / (left * tiling.lanes), needed, 4)
     return replace(tiling, vectors=power_of_two_at_most(most))

@@ -72,6 +72,22 @@ def test_int4_weights_in_either_layout(device, rows, along_k):
     assert kernel.schedules[0].startswith("thin mma.sync")
 
 
+@pytest.mark.parametrize("half", ["float16", "bfloat16"])
+def test_every_byte_becomes_a_half_exactly(device, half):
+    signed = np.arange(-128, 128, dtype="int8")
+    inputs = [signed, signed.view("uint8")]
+    mod = module(lambda a, b: (op.astype(a, half), op.astype(b, half)), *inputs)
+    program = runner.build(mod, device=device)
+    assert "from_bytes<" in program.cuda_source.rsplit("namespace rf {", 1)[1]
+    for got, integers in zip(program(*inputs), inputs, strict=True):
+        np.testing.assert_array_equal(got.astype("f4").view("u4"), integers.astype("f4").view("u4"))
+
+
+def test_one_token_takes_one_launch_where_the_weights_run_along_n(device):
+    schedule = only_schedule(module(op.matmul, f16(1, 1024), f16(1024, 512)), device)
+    assert schedule.startswith("thin")
+
+
 def test_each_token_looks_up_weights_of_its_own(device):
     def as_products(x, experts, ids):
         return op.matmul(x, op.permute_dims(op.take(experts, ids, 0), [0, 2, 1]))
