@@ -19,6 +19,7 @@ from relax_fuse.ir.value import Const, Tensor, Value, cast, const, identity, op,
 
 from .contract import contract
 from .expressions import Expressions, NotLiftable, dtype_of
+from .searches import Search, guarded_stores
 
 #: What a parameter is given: a tensor, a tensor that holds one known number, or a scalar.
 Argument = Tensor | Value | Index
@@ -130,7 +131,9 @@ class _Lifter:
                 if names[iter_var.var] not in (ZERO, *axes):
                     raise NotLiftable("its loops are tiled or skewed")
             initial, stmt = block.init, block.body
-        if initial is None:
+        if initial is None and self._is_search(axes, stmt):
+            self._search(axes, stmt)
+        elif initial is None:
             self._elementwise(axes, _sequence(stmt))
         else:
             self._reductions(axes, _sequence(initial), _sequence(stmt))
@@ -147,6 +150,28 @@ class _Lifter:
             values.append((stmt.buffer, indices, self._scope.value(stmt.value)))
         for definition in values:
             self._define(*definition)
+
+    def _is_search(self, axes: list[Var], stmt: Any) -> bool:
+        """Whether its stores are conditional, and all to an element that some loop does not move."""
+        first, *others = stores = guarded_stores(stmt)
+        if first is stmt or not all(isinstance(store, tirx.BufferStore) for store in stores):
+            return False
+        indices = list(map(self._scope.index, first.indices))
+        return (
+            first.buffer not in self._scope.names
+            and all(x.buffer.same_as(first.buffer) for x in others)
+            and all(list(map(self._scope.index, x.indices)) == indices for x in others)
+            and {*indices} - {ZERO} < {*axes}
+        )
+
+    def _search(self, axes: list[Var], stmt: Any) -> None:
+        store = guarded_stores(stmt)[0]
+        indices = self._written_indices(store)
+        search = Search.of(stmt, self._scope, dtype_of(store.buffer.dtype))
+        over = [axis for axis in axes if axis not in indices]
+        place, value = search.last(self._unwritten[store.buffer], indices, over, self._source)
+        self.stages[place.tensor] = place
+        self._define(store.buffer, indices, value)
 
     def _reductions(self, axes: list[Var], initial: list[Any], body: list[Any]) -> None:
         bound = {stmt.var: stmt.value for stmt in body if isinstance(stmt, tirx.Bind)}
