@@ -19,6 +19,8 @@ REPEATED = [
     "attn_d128",
     "attn_d256_causal",
     "attn_decode_b1",
+    "topk_million",
+    "sort_rows",
 ]
 REPEATED += [name for name in workloads.SUITES["moe"] if name.endswith(("m16", "m64", "m128"))]
 DISTINCT = [name for name in workloads.CASES if name not in REPEATED]

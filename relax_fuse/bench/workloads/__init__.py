@@ -8,7 +8,7 @@ from typing import Any
 
 from relax_fuse.errors import UsageError
 
-from . import attention, gemm, memory, moe
+from . import attention, gemm, memory, moe, ordering
 from .workload import Workload
 
 __all__ = ["CASES", "SUITES", "Workload", "get", "select"]
@@ -171,7 +171,23 @@ _ATTENTION = {
     ),
 }
 
-CASES = {**_MEMORY, **_GEMM, **_MOE, **_ATTENTION}
+
+def _rows(make: Callable[..., Workload], rows: int, length: int, **more: int) -> Case:
+    return Case(make, {"rows": rows, "length": length, **more}, {"rows": 3, "length": 600, **more})
+
+
+_ORDERING = {
+    "topk_vocab": _rows(ordering.top_k, 32, 128256, k=50),
+    "topk_million": _rows(ordering.top_k, 1, 1 << 20, k=100),
+    "sort_vocab": _rows(ordering.sort, 32, 128256),
+    "sort_rows": _rows(ordering.sort, 8192, 1024),
+    "cumsum_vocab": _rows(ordering.cumsum, 32, 128256),
+    "cumsum_columns": _rows(ordering.cumsum, 4096, 4096, axis=0),
+    "softmax_vocab": _rows(ordering.softmax, 2048, 50257),
+    "sample_top_k": _rows(ordering.sample_top_k, 1, 128256, k=50),
+}
+
+CASES = {**_MEMORY, **_GEMM, **_MOE, **_ATTENTION, **_ORDERING}
 SUITES = {
     "memory": list(_MEMORY),
     "gemm": list(_GEMM),
@@ -181,6 +197,7 @@ SUITES = {
     "fp8": list(_FP8),
     "moe": list(_MOE),
     "attention": list(_ATTENTION),
+    "ordering": list(_ORDERING),
 }
 
 
