@@ -115,7 +115,8 @@ def defined(func: tirx.PrimFunc) -> tirx.PrimFunc:
         *((kind, of_integers(_shifted)) for kind in (tirx.LShift, tirx.RShift)),
         *((kind, of_integers(_divided)) for kind in divisions),
         *((kind, _extreme) for kind in (tirx.Max, tirx.Min)),
-        (tirx.NE, _unequal),
+        (tirx.EQ, _compared),
+        (tirx.NE, _compared),
         (tirx.Cast, _cast),
     )
 
@@ -159,9 +160,13 @@ def _extreme(node: Any) -> Any:
     return _named(chosen, node.a, node.b)
 
 
-def _unequal(node: tirx.NE) -> Any:
-    """TVM asks LLVM for the ordered comparison, under which a NaN differs from nothing."""
-    return tirx.Not(tirx.EQ(node.a, node.b)) if is_float(_scalar_type(node.a)) else node
+def _compared(node: tirx.EQ | tirx.NE) -> Any:
+    """TVM compares truths as floats, which LLVM refuses. Of floats it asks for the ordered
+    comparison, under which a NaN differs from nothing."""
+    if _scalar_type(node.a) == "bool":
+        return type(node)(*(tirx.Cast("int8", side) for side in (node.a, node.b)))
+    is_ordered = isinstance(node, tirx.NE) and is_float(_scalar_type(node.a))
+    return tirx.Not(tirx.EQ(node.a, node.b)) if is_ordered else node
 
 
 def _cast(node: tirx.Cast) -> Any:

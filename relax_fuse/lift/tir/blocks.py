@@ -152,7 +152,7 @@ class _Lifter:
             self._define(*definition)
 
     def _is_search(self, axes: list[Var], stmt: Any) -> bool:
-        """Whether its stores are conditional, and all to an element that some loop does not move."""
+        """Whether all its stores are conditional, and to one element that a loop does not move."""
         first, *others = stores = guarded_stores(stmt)
         if first is stmt or not all(isinstance(store, tirx.BufferStore) for store in stores):
             return False
