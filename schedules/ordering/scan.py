@@ -25,7 +25,7 @@ from relax_fuse.kinds.ordering import ScanKernel
 from relax_fuse.target.hardware import Hardware
 from relax_fuse.target.options import Options
 
-from ..row.layout import column_lanes, runs_across
+from ..row.layout import runs_across
 from .calls import parts_of_rows
 
 _THREADS, _FEWEST_THREADS = 256, 128
@@ -71,7 +71,7 @@ def schedule_scan(kernel: ScanKernel, options: Options) -> list[Launch]:
 
 
 def _along(kernel: ScanKernel, length: float, hardware: Hardware) -> _Layout:
-    run = max(column_lanes(kernel, kernel.ordered[0].axis), _SHORTEST_RUN)
+    run = max(lane_count(kernel.accesses, kernel.length), _SHORTEST_RUN)
     runs, most = min(length / run, _THREADS * _ELEMENTS), max(_ELEMENTS // run, 1)
     # Warps need no barrier, so each has a row to itself while that leaves few tiles for it.
     is_many = estimate(kernel.axes[0].extent) >= 32 * hardware.sm_count

@@ -1,17 +1,19 @@
 """Kernels in which a team of threads shares a row: reductions, norms and softmax.
 
 A row that fits is loaded once and stays in registers through all of its reductions and stores.
-A longer one is streamed once for each round of reductions that depend on one another.
+A longer one is streamed once for each round of reductions that depend on one another. A peak and
+what is measured against it, as in softmax and argmax, are one round.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 
-from relax_fuse.emit.emitter import Emitter
+from relax_fuse.emit.emitter import Emitter, Given
 from relax_fuse.emit.launch import Launch
 from relax_fuse.emit.overwriting import leave_to_owners
 from relax_fuse.emit.spelling import Parameters, c_type, index_type
@@ -19,12 +21,13 @@ from relax_fuse.emit.tiling import Position, position
 from relax_fuse.ir import dtypes
 from relax_fuse.ir.axes import estimate, power_of_two_at_least
 from relax_fuse.ir.index import ONE, ZERO, Axis, Index, Role, Var, as_index, ceil_div
-from relax_fuse.ir.node import Node, Rewriter, find, postorder
+from relax_fuse.ir.node import Node, Rewriter, find, postorder, substitute
+from relax_fuse.ir.peaks import AgainstPeak
 from relax_fuse.ir.value import TRUE, Op, Reduce, Value, before_widening, const, less, op
 from relax_fuse.kinds.kernel import Kernel, Store
 from relax_fuse.target.options import Options
 
-from .layout import Layout, choose_layout, column_lanes, held_vectors, runs_across
+from .layout import Layout, choose_layout, column_lanes, held_vectors, row_start, runs_across
 
 #: Symbolic rows up to these lengths get a kernel that keeps them in registers.
 _SYMBOLIC_LENGTHS = (256, 1024, 4096)
@@ -86,6 +89,8 @@ class _Columns:
     at: Position
     unrolled: tuple[Index, ...]
     step: Var | None
+    #: What lies either side of the vectors, in a row that does not start on one.
+    ends: _Columns | None = None
 
 
 class _RowWriter:
@@ -109,7 +114,8 @@ class _RowWriter:
         # Values pair up along the variable unrolled last, which should be the contiguous one.
         if not layout.is_across:
             self._row_lane = emitter.unroll("row_lane", layout.row_lanes, lanes=True)
-        self._columns = {column: self._cover(column, at) for at, column in enumerate(columns)}
+        first = position(block * layout.teams + team, ZERO, 1, row.extent).index
+        self._columns = {x: self._cover(x, at, first) for at, x in enumerate(columns)}
         if layout.is_across:
             self._row_lane = emitter.unroll("row_lane", layout.row_lanes, lanes=True)
         self._row = position(
@@ -117,7 +123,13 @@ class _RowWriter:
         )
         mapping = {column: cover.at.index for column, cover in self._columns.items()}
         self._place = Rewriter({row: self._row.index, **mapping})
-        leave_to_owners(self._place, kernel.stores, lambda s: self._is_mine(self._column_of(s)))
+        ends = {column: x.ends.at.index for column, x in self._columns.items() if x.ends}
+        self._place_ends = Rewriter({row: self._row.index, **ends})
+        leave_to_owners(
+            self._place,
+            kernel.stores,
+            lambda s: self._is_mine(self._columns.get(self._column_of(s))),
+        )
 
     @property
     def holds_rows(self) -> bool:
@@ -125,28 +137,50 @@ class _RowWriter:
 
     def write(self) -> None:
         with self._emitter.checks_last():
-            for reductions in _rounds(self._kernel):
-                self._reduce(reductions)
+            streamed = [column for column, cover in self._columns.items() if cover.step]
+            followers = _followers(self._kernel, streamed)
+            for reductions in _rounds(self._kernel, followers):
+                self._reduce(reductions, [x for x in followers if x.peak in reductions])
             for column in (*self._columns, None):
                 stores = [s for s in self._kernel.stores if self._column_of(s) is column]
                 if stores:
                     self._store(stores, column)
 
-    def _cover(self, column: Var, number: int) -> _Columns:
-        layout, emitter = self._layout, self._emitter
+    def _cover(self, column: Var, number: int, row: Index) -> _Columns:
+        layout, emitter, extent = self._layout, self._emitter, column.extent
         lanes = 1 if layout.is_across else column_lanes(self._kernel, column)
-        length = column.extent.constant or layout.longest
+        if start := None if layout.is_across else row_start(self._kernel, column):
+            # So many vectors lie inside the row wherever it starts.
+            extent = (extent - (lanes - 1)) // lanes * lanes
+        length = extent.constant or layout.longest
         # The largest blocks have half the registers for each thread.
         most = held_vectors(lanes * layout.row_lanes * (2 if self._threads > 512 else 1))
         unroll = math.ceil(length / (lanes * layout.team)) if length else most + 1
         step = None
         if unroll > most:
             unroll = max(held_vectors(lanes * layout.row_lanes) // 2, 1)
-            step = Var(f"step{number}", ceil_div(column.extent // lanes, unroll * layout.team))
+            if extent.constant:  # A shorter step may leave fewer threads idle in the last.
+                each = math.ceil(extent.constant / (lanes * layout.team))
+                unroll = min(range(unroll, unroll // 2, -1), key=lambda n: math.ceil(each / n) * n)
+            step = Var(f"step{number}", ceil_div(extent // lanes, unroll * layout.team))
         u = emitter.unroll(f"u{number}", unroll)
         lane = emitter.unroll(f"lane{number}", lanes, lanes=True)
         vector = ((step or ZERO) * unroll + u) * layout.team + self._member
-        return _Columns(position(vector, lane, lanes, column.extent), (u, lane), step)
+        at = position(vector, lane, lanes, extent)
+        if start is None:
+            return _Columns(at, (u, lane), step)
+        start = substitute(start, {self._kernel.axes[0]: row})
+        head, rest = ceil_div(start, lanes) * lanes - start, column.extent - extent
+        end = emitter.unroll("end", math.ceil(rest.hi / layout.team))
+        past = position(end * layout.team + self._member, ZERO, 1, rest)
+        ends = replace(past, index=(head + extent + past.index) % column.extent)
+        middle = replace(at, index=head + at.index)
+        return _Columns(middle, (u, lane), step, _Columns(ends, (end, ZERO), None))
+
+    def _pieces(self, cover: _Columns | None) -> list[tuple[Any, Rewriter]]:
+        """The covers that make up a column axis, each with what places an expression on it."""
+        ends = [(cover.ends, self._place_ends)] if cover and cover.ends else []
+        return [*ends, (cover, self._place)]
 
     def _column_of(self, store: Store) -> Var | None:
         return next((column for column in self._columns if column in store.free), None)
@@ -170,28 +204,74 @@ class _RowWriter:
             emitter.compute(*roots)
             yield
 
-    def _reduce(self, reductions: Sequence[Reduce]) -> None:
-        """Reductions over one column axis, none of which needs another's result."""
-        emitter, layout = self._emitter, self._layout
-        cover = self._columns[reductions[0].axis]
-        terms = [self._place(reduction.body) for reduction in reductions]
-        totals = [emitter.accumulator(r, self._row_lane.free) for r in reductions]
-        with self._sweep(cover, terms):
-            for reduction, total, term in zip(reductions, totals, terms, strict=True):
-                if reduction.combine == "add" and (halves := self._half_factors(term, cover)):
-                    self._dot_on_tensor_cores(total, *halves, cover)
-                else:
-                    emitter.accumulate(
-                        total, reduction.combine, term, cover.unrolled, cover.at.live
-                    )
-        stride = layout.teams if layout.is_across else 1
-        shape = f"{layout.team}, {stride}, {self._threads}, {self._options.hardware.warp_size}"
-        for reduction, total in zip(reductions, totals, strict=True):
-            if layout.team > 1:
-                t = c_type(total.dtype)
-                combine = f"[]({t} a, {t} b) {{ return {reduction.combine}(a, b); }}"
-                emitter.line(f"all_reduce<{shape}>({emitter.array(total)}, {combine});")
-            self._place.done[reduction] = total
+    def _reduce(self, reductions: Sequence[Reduce], followers: Sequence[AgainstPeak]) -> None:
+        """Reductions over one column axis, none of which needs another's result, and those that
+        keep up with a peak among them."""
+        emitter = self._emitter
+        everything = [*reductions, *(follower.reduction for follower in followers)]
+        totals: dict[Value, Value] = {
+            x: emitter.accumulator(x, self._row_lane.free) for x in everything
+        }
+        for cover, place in self._pieces(self._columns[reductions[0].axis]):
+            terms = [place(reduction.body) for reduction in reductions]
+            with self._sweep(cover, terms):
+                for reduction, term in zip(reductions, terms, strict=True):
+                    if following := [x for x in followers if x.peak is reduction]:
+                        self._keep_up(reduction, following, totals, cover, place)
+                    elif reduction.combine == "add" and (halves := self._half_factors(term, cover)):
+                        self._dot_on_tensor_cores(totals[reduction], *halves, cover)
+                    else:
+                        over = cover.unrolled, cover.at.live
+                        emitter.accumulate(totals[reduction], reduction.combine, term, *over)
+        own = {x: self._copy(x.base(totals[x.peak])) for x in followers}
+        for reduction in reductions:
+            self._share(reduction, totals[reduction])
+        for follower in followers:
+            total = totals[follower.reduction]
+            self._assign(total, follower.rebased(total, own[follower], totals[follower.peak]))
+            self._share(follower.reduction, total)
+
+    def _keep_up(
+        self,
+        peak: Reduce,
+        followers: Sequence[AgainstPeak],
+        totals: Mapping[Value, Value],
+        cover: _Columns,
+        place: Rewriter,
+    ) -> None:
+        """Raises this thread's peak by its next scores, and measures them against that."""
+        emitter, score, over = self._emitter, place(peak.body), (cover.unrolled, cover.at.live)
+        old, new = self._copy(totals[peak]), self._copy(totals[peak])
+        emitter.accumulate(new, peak.combine, score, *over)
+        for follower in followers:
+            total, base = self._copy(totals[follower.reduction]), follower.base(new)
+            self._assign(total, follower.rebased(total, follower.base(old), base))
+            term = place(follower.term(follower.score, base))
+            emitter.accumulate(total, follower.reduction.combine, term, *over)
+            self._assign(totals[follower.reduction], total)
+        self._assign(totals[peak], new)
+
+    def _copy(self, value: Value) -> Value:
+        """A variable of its own, since the emitter takes what it has computed to stay as it was."""
+        copy = Given(value.dtype, self._row_lane.free)
+        self._emitter.declare(copy, c_type(copy.dtype))
+        self._assign(copy, value)
+        return copy
+
+    def _assign(self, variable: Value, value: Value) -> None:
+        emitter = self._emitter
+        emitter.compute(value)
+        emitter.line(f"{emitter.each(variable)}{emitter.text(variable)} = {emitter.text(value)};")
+
+    def _share(self, reduction: Reduce, total: Value) -> None:
+        """Combines the members' totals, which then stand for `reduction`."""
+        layout, t = self._layout, c_type(total.dtype)
+        if layout.team > 1:
+            stride = layout.teams if layout.is_across else 1
+            shape = f"{layout.team}, {stride}, {self._threads}, {self._options.hardware.warp_size}"
+            combine = f"[]({t} a, {t} b) {{ return {reduction.combine}(a, b); }}"
+            self._emitter.line(f"all_reduce<{shape}>({self._emitter.array(total)}, {combine});")
+        self._place.done[reduction] = self._place_ends.done[reduction] = total
 
     def _half_factors(self, term: Value, cover: _Columns) -> tuple[Value, Value] | None:
         """The rows and their common vector, where several rows of halves are dotted with one."""
@@ -232,27 +312,38 @@ class _RowWriter:
             sums = emitter.text_at(total, {row: "r + i"})
             emitter.line(f"RF_EACH(i, 2) {sums} = add({sums}, dots.share(i));")
 
-    def _is_mine(self, column: Var | None) -> Value:
-        """Whether this thread stores its place along `column`, or else what its row has one of."""
-        is_mine = self._columns[column].at.live if column else less(self._member, ONE)
+    def _is_mine(self, cover: _Columns | None) -> Value:
+        """Whether this thread stores its place in `cover`, or else what its row has one of."""
+        is_mine = cover.at.live if cover else less(self._member, ONE)
         return op("logical_and", self._row.live, is_mine)
 
     def _store(self, stores: Sequence[Store], column: Var | None) -> None:
-        cover = self._columns[column] if column else None
-        live = self._is_mine(column)
-        placed = [(s.tensor, self._place(s.offset), self._place(s.value)) for s in stores]
-        with self._sweep(cover, [node for store in placed for node in store[1:]]):
-            for tensor, offset, value in placed:
-                self._emitter.store(tensor, offset, value, live)
+        for cover, place in self._pieces(self._columns.get(column)):
+            placed = [(s.tensor, place(s.offset), place(s.value)) for s in stores]
+            with self._sweep(cover, [node for store in placed for node in store[1:]]):
+                for tensor, offset, value in placed:
+                    self._emitter.store(tensor, offset, value, self._is_mine(cover))
 
 
-def _rounds(kernel: Kernel) -> list[list[Reduce]]:
-    """The row reductions, gathered by axis and by how many others they must wait for."""
+def _followers(kernel: Kernel, columns: Sequence[Var]) -> list[AgainstPeak]:
+    """The reductions over `columns` that can be made in the same pass as their peaks."""
+    found = []
+    for reduction in (x for x in kernel.reductions if x.axis in columns):
+        peaks = find(Reduce, [reduction.body])[-1:]
+        for peak in (x for x in peaks if x.axis is reduction.axis):
+            if all(x.reduction is not peak for x in found):
+                found += filter(None, [AgainstPeak.match(reduction, peak.body, peak, peak.combine)])
+    return found
+
+
+def _rounds(kernel: Kernel, followers: Sequence[AgainstPeak]) -> list[list[Reduce]]:
+    """The other row reductions, gathered by axis and by how many they must wait for."""
     depth: dict[Node, int] = {}
     rounds: dict[tuple[int, Var], list[Reduce]] = {}
+    following = {follower.reduction for follower in followers}
     for node in postorder(kernel.roots):
         depth[node] = max((depth[child] for child in node.children), default=0)
-        if isinstance(node, Reduce) and node.axis.role is Role.COLUMN:
+        if isinstance(node, Reduce) and node.axis.role is Role.COLUMN and node not in following:
             depth[node] += 1
             rounds.setdefault((depth[node], node.axis), []).append(node)
     return [rounds[key] for key in sorted(rounds, key=lambda key: key[0])]

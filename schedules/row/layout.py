@@ -7,7 +7,9 @@ from dataclasses import dataclass
 
 from relax_fuse.emit.vectors import bytes_per_step, footprint, heaviest, lane_count
 from relax_fuse.ir.axes import estimate, is_contiguous, power_of_two_at_least, power_of_two_at_most
-from relax_fuse.ir.index import Var
+from relax_fuse.ir.index import Axis, Index, Role, Var, as_index
+from relax_fuse.ir.node import find
+from relax_fuse.ir.value import Reduce
 from relax_fuse.kinds.kernel import Kernel, Store
 from relax_fuse.target.options import Options
 
@@ -20,6 +22,11 @@ _MOST_THREADS = 1024
 _LARGEST_QUICK_TEAM = 256
 _THREADS_PER_SM = 1024
 _LONG_ROW = 8192
+#: The team of a row that is too long to hold. Two such blocks share an SM.
+_STREAMING_TEAM = 512
+#: A shorter row does not repay treating its ends apart.
+_SHORTEST_PEELED = 1024
+_ALIGNED = as_index(1 << 10)
 
 
 @dataclass(frozen=True)
@@ -80,7 +87,8 @@ def _team_for(vectors: int, lanes: int) -> int:
     fewest = power_of_two_at_least(vectors / held_vectors(lanes))
     largest = max(min(preferred, _LARGEST_QUICK_TEAM), fewest)
     if largest > _MOST_THREADS // 2:
-        return _MOST_THREADS
+        is_held = vectors <= _MOST_THREADS * held_vectors(2 * lanes)
+        return _MOST_THREADS if is_held else _STREAMING_TEAM
     teams = [team for team in (largest, largest // 2) if team >= max(fewest, min(largest, 32))]
     return min(teams, key=lambda team: math.ceil(vectors / team) * team)
 
@@ -118,4 +126,20 @@ def _across_layout(kernel: Kernel, column: Var, options: Options) -> Layout:
 
 def column_lanes(kernel: Kernel, column: Var) -> int:
     accesses = [access for access in kernel.accesses if column in access.offset.free]
-    return lane_count(accesses, column.extent)
+    return lane_count(accesses, _ALIGNED if row_start(kernel, column) else column.extent)
+
+
+def row_start(kernel: Kernel, column: Var) -> Index | None:
+    """Where each row starts in memory, if its length would otherwise rule out wide accesses.
+
+    The aligned middle of such a row is moved as vectors, and its ends one by one.
+    """
+    accesses = [access for access in kernel.accesses if column in access.offset.free]
+    starts = {access.offset - column for access in accesses}
+    columns = [axis for axis in find(Axis, kernel.roots) if axis.role is Role.COLUMN]
+    if len(starts) != 1 or len(columns) != 1 or column.extent.lo < _SHORTEST_PEELED:
+        return None
+    (start,) = starts
+    is_narrowed = lane_count(accesses, column.extent) < lane_count(accesses, _ALIGNED)
+    is_plain = not (kernel.overwritten or find(Reduce, [start]))
+    return start if is_narrowed and is_plain and start.free <= set(kernel.axes) else None
