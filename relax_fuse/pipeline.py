@@ -74,6 +74,7 @@ def get_pipeline(target: Target | str | None, **options: Any) -> Pass:
         out_of_range: what an index does that is outside its axis even after a negative one has
             wrapped: "trap" (the default) makes it an error, and "clamp" takes the nearest end.
         tf32: True lets float32 matmuls use tensor cores, with operands cut to 10 mantissa bits.
+        deterministic: True has scatters add their floats in a fixed order, so that runs agree.
         sm_count: how many SMs kernels plan for. The default is all that the GPU has.
         guard: False skips the static guard, which raises `GuardError` for a kernel that no longer
             reads or writes what its definition does.

@@ -21,3 +21,5 @@ class Abilities:
     thin_rows: int
     #: Whether these products, and a row kernel ahead of them if one is given, can be one launch.
     can_share_launch: Callable[[Sequence[GemmKernel], Kernel | None], bool]
+    #: Whether a GEMM may add its results to memory, in whatever order its tiles end.
+    adds_atomically: bool = True

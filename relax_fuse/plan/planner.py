@@ -75,7 +75,8 @@ def group_stages(
     stages, refusals = stream_chains(stages, needed, abilities)
     stages, partials = split_long_reductions(stages, abilities.hardware)
     planner = _Planner(stages, needed, partials, abilities)
-    kernels = join_scatter_adds([group.kernel() for group in planner.launch_order()], needed)
+    kernels = [group.kernel() for group in planner.launch_order()]
+    kernels = join_scatter_adds(kernels, needed) if abilities.adds_atomically else kernels
     together = [set(kernel.ops) for kernel in kernels if kernel.stores[0].onto is not None]
     refusals += [r for r in planner.refusals if not any(ops >= set(r.ops) for ops in together)]
     kernels = list(map(without_unused_checks, mark_padding(kernels, needed)))

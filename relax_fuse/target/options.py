@@ -20,6 +20,8 @@ class Options:
     trap: bool = True
     #: Whether float32 products may drop to TF32 on tensor cores.
     tf32: bool = False
+    #: Whether scatters of floats add in a fixed order, rather than atomically.
+    deterministic: bool = False
     #: Whether what each schedule emits is held against its kernel.
     guard: bool = True
     #: Whether the kernel takes part in a collective, and so must be one launch.
@@ -59,6 +61,7 @@ def make_options(
     *,
     out_of_range: str = "trap",
     tf32: bool = False,
+    deterministic: bool = False,
     sm_count: int | None = None,
     guard: bool = True,
     **unknown: object,
@@ -66,12 +69,14 @@ def make_options(
     if unknown:
         raise UsageError(
             f"there is no option {min(unknown)!r}: "
-            "choose from fuse, out_of_range, tf32, sm_count, guard, rules"
+            "choose from fuse, out_of_range, tf32, deterministic, sm_count, guard, rules"
         )
     if sm_count is not None and (not isinstance(sm_count, int) or sm_count < 1):
         raise UsageError(f"sm_count must be a positive integer, not {sm_count!r}")
-    for name, switch in (("guard", guard), ("tf32", tf32)):
+    for name, switch in (("guard", guard), ("tf32", tf32), ("deterministic", deterministic)):
         if not isinstance(switch, bool):
             raise UsageError(f"{name} must be True or False, not {switch!r}")
     hardware = Hardware.of(resolve_target(target), sm_count)
-    return Options(hardware, trap=traps(out_of_range), tf32=tf32, guard=guard)
+    return Options(
+        hardware, trap=traps(out_of_range), tf32=tf32, deterministic=deterministic, guard=guard
+    )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 import tvm
@@ -51,7 +52,7 @@ def _plans(
     context = Context(
         mod,
         options,
-        abilities(options.hardware),
+        replace(abilities(options.hardware), adds_atomically=not options.deterministic),
         fuse,
         world_size(mod),
         obstacle,

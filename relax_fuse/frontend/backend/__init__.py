@@ -42,7 +42,11 @@ def compile_graph(
     if mode not in (None, *_MODES, *_MODES_WITH_CUDA_GRAPHS):
         known = ", ".join((*_MODES, *_MODES_WITH_CUDA_GRAPHS))
         raise UsageError(f"torch.compile has no mode {mode!r}: its modes are {known}")
-    compiler = _Compiler({"cuda_graph": mode in _MODES_WITH_CUDA_GRAPHS, **(options or {})})
+    defaults = {
+        "cuda_graph": mode in _MODES_WITH_CUDA_GRAPHS,
+        "deterministic": torch.are_deterministic_algorithms_enabled(),
+    }
+    compiler = _Compiler({**defaults, **(options or {})})
     with own_composites(), flex_spelled_out(module):
         return aot_autograd(
             inference_compiler=functools.partial(compiler, "inference"),

@@ -147,6 +147,8 @@ class _Trial:
         shapes = (tensor.shape for tensor in (*kernel.inputs, *kernel.outputs))
         if any(self._ranges.value(extent) < 0 for shape in shapes for extent in shape):
             return False
+        if not all(self._ranges.value(x.axis.extent) for x in find(InOrder, kernel.roots)):
+            return False  # An empty row has nothing to rank or to draw.
         defined = [Access(load.tensor, load.offset, load.mask) for load in kernel.loads]
         defined += [Access(store.tensor, store.offset, store.mask) for store in kernel.stores]
         return not any(f.is_fault for access in defined for f in self._stays_inside(access, ""))

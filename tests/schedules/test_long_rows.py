@@ -1,0 +1,65 @@
+"""Rows too long for registers, or of a length that no vector divides."""
+
+import numpy as np
+import pytest
+from support.graphs import bind, module, uniform
+from support.layers import nn, op
+
+import relax_fuse
+from relax_fuse.runner import build
+
+pytestmark = pytest.mark.filterwarnings("ignore:invalid value", "ignore:divide by zero")
+
+
+def awkward_rows(count, length):
+    """The first rows have a late peak, no peak, a NaN, an infinity, and tied peaks."""
+    x = 9 * uniform(count, length)
+    x[0, :-100], x[1], x[2, [77, -5]], x[3, -1] = -np.inf, -np.inf, np.nan, np.inf
+    x[4, [length // 3, length // 2, -1]] = 10
+    return x
+
+
+def softmax(x):
+    weights = np.exp(x.astype("f8") - x.max(1, keepdims=True))
+    return weights / weights.sum(1, keepdims=True)
+
+
+def body_of(program):
+    return program.cuda_source.rpartition("RF_INLINE void kernel_")[2]
+
+
+@pytest.mark.parametrize(("rows", "launches"), [(6, 1), (8, 3)], ids=["streamed", "in parts"])
+def test_softmax_of_long_rows_reads_them_twice(device, rows, launches):
+    x = awkward_rows(rows, 40_001)
+    mod = module(nn.softmax, x)
+    program = build(mod, device=device)
+    np.testing.assert_allclose(program(x), softmax(x), rtol=4e-6)
+    assert len(relax_fuse.explain(mod).kernels) == launches
+    assert launches > 1 or body_of(program).count("load<4, 4>") == 2
+
+
+@pytest.mark.parametrize(("rows", "launches"), [(6, 1), (8, 2)], ids=["streamed", "in parts"])
+def test_argmax_of_long_rows_reads_them_once(device, rows, launches):
+    x = awkward_rows(rows, 40_001)
+    mod = module(lambda x: op.argmax(x, 1), x)
+    program = build(mod, device=device)
+    np.testing.assert_array_equal(program(x), x.argmax(1))
+    assert len(relax_fuse.explain(mod).kernels) == launches
+    assert launches > 1 or body_of(program).count("load<4, 4>") == 1
+
+
+def test_the_weights_of_an_empty_row_sum_to_zero(device):
+    def graph(x):
+        return op.sum(op.exp(x - bind(op.max(x, 1, keepdims=True))), 1)
+
+    program = build(module(graph, ((2, "n"), "float32")), device=device)
+    np.testing.assert_array_equal(program(np.zeros((2, 0), "f4")), [0, 0])
+    np.testing.assert_array_equal(program(np.ones((2, 9000), "f4")), [9000, 9000])
+
+
+@pytest.mark.parametrize("length", [1031, 1026])
+def test_a_row_of_odd_length_moves_its_middle_as_vectors(device, length):
+    x = awkward_rows(9, length).astype("float16")
+    program = build(module(nn.softmax, x), device=device)
+    np.testing.assert_allclose(program(x), softmax(x), rtol=1e-3, atol=2**-24)
+    assert "store<8, 8>" in body_of(program)
