@@ -113,7 +113,8 @@ def schedule_together(
 
 
 def _verify(kernel: Kernel, scheduled: Scheduled) -> None:
-    known = {*kernel.inputs, *(store.tensor for store in kernel.stores), *scheduled.scratch}
+    stored = [store.tensor for store in kernel.stores] or kernel.outputs
+    known = {*kernel.inputs, *stored, *scheduled.scratch}
     for launch in scheduled.launches:
         where = f"{scheduled.name}, {launch.schedule}"
         verifier.require(known.issuperset(launch.parameters.tensors), where, "a tensor is unknown")
