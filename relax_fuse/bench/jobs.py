@@ -17,6 +17,8 @@ from relax_fuse.target.hardware import with_arch
 from relax_fuse.target.options import resolve_target
 
 from . import contenders, workloads
+from .decoders import DECODERS
+from .decoding import measure_decoder
 from .files import measure_file
 from .measure import describe_error, measure_workload
 from .models import BENCHMARKS
@@ -82,6 +84,10 @@ def run_job(card: Card, job: Job) -> Row:
             row.needed_bytes, row.results = measure_file(
                 card, job.name, job.sizes, job.contenders, target, job.rounds, job.out_of_range
             )
+            return row
+        if sizes := DECODERS.get(job.name):
+            row.needed_bytes = 2 * (sizes.weights + sizes.cached)
+            row.results = measure_decoder(card, sizes, job.dtype, job.contenders, job.rounds)
             return row
         if job.name in BENCHMARKS:
             row.results = measure_model(

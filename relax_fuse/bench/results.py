@@ -26,6 +26,8 @@ class Result:
     error: str | None = None
     #: In a whole model, the part of the time from the product of queries and keys to its use.
     attention_share: float | None = None
+    #: For a step of decoding, what the caller waits for each of a run of steps.
+    wall_microseconds: float | None = None
 
 
 @dataclass
@@ -131,6 +133,11 @@ class Run:
                 f"{(1 - share) * result.microseconds:.1f} outside it"
                 for name, result in row.results.items()
                 if (share := result.attention_share) and result.microseconds
+            ]
+            lines += [
+                f"{row.workload}, {row.dtype}, {name}: {wall:.0f} of wall time"
+                for name, result in row.results.items()
+                if (wall := result.wall_microseconds)
             ]
             lines += [f"{row.workload}, {row.dtype}: {_gist(text)}" for text in row.problems()]
         return "\n".join(lines)

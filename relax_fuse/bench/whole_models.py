@@ -34,22 +34,11 @@ def measure_model(
     rounds: int,
     out_of_range: str = "trap",
 ) -> dict[str, Result]:
-    """A result is right if it is at most twice as far from float32 as PyTorch's own."""
     with torch.device(card.device):
         model = make_model(name, dtype, **_unmasked_attention(name))
         inputs = [make_input(name, model) for _ in range(2)]
     wide = inputs[0].float() if inputs[0].is_floating_point() else inputs[0]
-    exact = copy.deepcopy(model).float()(wide)
-
-    def error(output: Any) -> float:
-        return float((output.float() - exact).norm() / exact.norm())
-
-    limit = 2 * error(model(inputs[0]))
-
-    def judge(outputs: list[Any]) -> tuple[bool, float | None]:
-        is_finite = bool(outputs[0].isfinite().all())
-        return (error(outputs[0]) <= limit, error(outputs[0])) if is_finite else (False, None)
-
+    judge = judge_against(copy.deepcopy(model).float()(wide), model(inputs[0]))
     mod, weights = relax.frontend.detach_params(
         from_torch(model, (inputs[0],), keep_params_as_input=True)
     )
@@ -69,6 +58,20 @@ def measure_model(
             within = sum(time for kernel, time in result.kernels if is_attention(kernel))
             result.attention_share = within / sum(time for _, time in result.kernels) or None
     return results
+
+
+def judge_against(exact: Any, eager: Any) -> Callable[[list[Any]], tuple[bool, float | None]]:
+    """A result is right if it is at most twice as far from float32 as PyTorch's own."""
+
+    def error(output: Any) -> float:
+        return float((output.float() - exact).norm() / exact.norm())
+
+    def judge(outputs: list[Any]) -> tuple[bool, float | None]:
+        if not outputs[0].isfinite().all():
+            return False, None
+        return error(outputs[0]) <= 2 * error(eager), error(outputs[0])
+
+    return judge
 
 
 def _unmasked_attention(name: str) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from pathlib import Path
 from tvm import relax
 
 from relax_fuse.bench import collectives, compile_time, workloads
+from relax_fuse.bench.decoders import DECODERS
 from relax_fuse.bench.models import BENCHMARKS
 from relax_fuse.bench.plot import check_can_plot, plot
 from relax_fuse.bench.results import OURS, describe
@@ -34,6 +35,8 @@ _WORKLOAD_OPTIONS = (
     *("rounds", "target", "out_of_range"),
 )
 _ROUNDS = 15
+_MODEL_SUITES: dict[str, Mapping[str, object]] = {"models": BENCHMARKS, "decode": DECODERS}
+_MODELS = {name: sizes for suite in _MODEL_SUITES.values() for name, sizes in suite.items()}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,8 +46,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="*",
         default=["memory"],
         metavar="NAME",
-        help=f"a suite ({', '.join([*workloads.SUITES, 'models'])}), a workload, a model or a FILE "
-        f"(default: memory); or alone, {' or '.join(_OPTIONS_OF)}",
+        help=f"a suite ({', '.join([*workloads.SUITES, *_MODEL_SUITES])}), a workload, a model "
+        f"or a FILE (default: memory); or alone, {' or '.join(_OPTIONS_OF)}",
     )
     add("--target", help="a TVM target (default: the GPU present)")
     add_out_of_range_option(parser)
@@ -130,7 +133,7 @@ def _time_workloads(args: argparse.Namespace) -> int:
     if args.list:
         for name, case in workloads.CASES.items():
             print(f"{name:22}", *(f"{key}={size}" for key, size in case.full.items()))
-        for name, description in BENCHMARKS.items():
+        for name, description in _MODELS.items():
             print(f"{name:22}", description)
         return 0
     if args.plot:
@@ -180,8 +183,8 @@ def _subjects(
     """Return each workload with each dtype, and each file with None."""
     if not dtypes:
         raise UsageError("--dtype names no dtype")
-    names = [each for name in names for each in (BENCHMARKS if name == "models" else [name])]
-    models = [name for name in dict.fromkeys(names) if name in BENCHMARKS]
+    names = [each for name in names for each in _MODEL_SUITES.get(name, [name])]
+    models = [name for name in dict.fromkeys(names) if name in _MODELS]
     known = {*workloads.SUITES, *workloads.CASES, *models}
     files = [name for name in names if name not in known and os.path.isfile(name)]
     chosen = [*workloads.select(name for name in names if name not in (*files, *models)), *models]

@@ -22,6 +22,8 @@ from relax_fuse import explain  # noqa: E402
 from relax_fuse.bench import (  # noqa: E402
     collectives,
     contenders,
+    decoders,
+    decoding,
     jobs,
     models,
     streams,
@@ -299,6 +301,19 @@ class TestCommand:
         ours = document["rows"][0]["results"]["fused"]
         assert (status, ours["correct"], ours["attention_share"]) == (0, True, 1 / len(launched))
         assert "in attention's core" in capsys.readouterr().out
+
+    @pytest.mark.usefixtures("on_host")
+    @pytest.mark.slow
+    def test_a_step_of_decoding_and_its_wall_time(self, bench, monkeypatch):
+        tiny = decoders.Decoder(2, 1, 64, 96, 50, heads=4, kv_heads=2, length=20, capacity=32)
+        monkeypatch.setitem(decoders.DECODERS, "decode_1b_b1", tiny)
+        monkeypatch.setattr(decoding, "_WALL_CALLS", 1)
+        status, document = bench("decode_1b_b1", "--peers", "eager", "--rounds", 2)
+        (row,) = document["rows"]
+        ours = row["results"]["fused"]
+        assert (status, ours["correct"]) == (0, True) and ours["wall_microseconds"] > 0
+        matrices = [x for x in decoding.Step(tiny).parameters() if x.ndim == 2]
+        assert row["needed_bytes"] == 2 * (sum(x.numel() for x in matrices) + 2 * 2 * 2 * 21 * 16)
 
     @pytest.mark.gpu
     def test_on_the_gpu(self, bench):

@@ -13,6 +13,8 @@ from relax_fuse.runner import run
 REPEATED = [
     *workloads.SUITES["layers"],
     "cube_sm80",
+    "gemm_m32_down",
+    "gemm_m64",
     "moe_mixtral",
     "moe_mixtral_scatter",
     "moe_mixtral_16",

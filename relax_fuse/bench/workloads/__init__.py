@@ -92,6 +92,10 @@ _FUSED = {
 }
 
 _SKINNY = {
+    "gemm_m8": _product(gemm.linear, 8, 4096, 4096),
+    "gemm_m32_down": _product(gemm.linear, 32, 4096, 14336),
+    "gemm_m64": _product(gemm.linear, 64, 6144, 4096),
+    "int4_m16": _product(gemm.linear_int4, 16, 14336, 4096, word="uint8"),
     "swiglu_pair_m1": _product(gemm.swiglu_pair, 1, 14336, 4096),
     "swiglu_pair_m16": _product(gemm.swiglu_pair, 16, 14336, 4096),
     "int4_uint8_m1": _product(gemm.swiglu_pair_int4, 1, 14336, 4096, word="uint8"),

@@ -74,36 +74,57 @@ def swiglu_pair(dtype: str, m: int, n: int, k: int) -> Workload:
     )
 
 
+def linear_int4(dtype: str, m: int, n: int, k: int, word: str) -> Workload:
+    """`x @ weight.T` with 4-bit weights, packed low nibble first, and a scale for each 128."""
+    inputs = [Input("x", (m, k), dtype), *_int4_weight("weight", n, k, dtype, word)]
+
+    def in_relax(x: relax.Var, *weight: relax.Var) -> relax.Expr:
+        return op.astype(_project(x, _unpack_in_relax(*weight)), dtype)
+
+    def in_torch(x: Any, *weight: Any) -> Any:
+        return _cublas(x, _unpack_in_torch(*weight))
+
+    return Workload(trace(in_relax, inputs), inputs, in_torch, flops=2 * m * n * k)
+
+
 def swiglu_pair_int4(dtype: str, m: int, n: int, k: int, word: str) -> Workload:
-    """The SwiGLU pair with 4-bit weights, packed low nibble first, and a scale for each 128."""
-    per_word, groups = 2 * np.dtype(word).itemsize, k // SCALE_GROUP
-    step = 0.2 * k**-0.5
+    """The SwiGLU pair with such weights."""
     inputs = [Input("x", (m, k), dtype)]
     for name in ("gate", "up"):
-        inputs.append(Input(name, (n, k // per_word), word))
-        inputs.append(Input(f"{name}_scales", (n, groups), dtype, mean=step, deviation=step / 5))
-
-    def unpack_in_relax(packed: relax.Var, scales: relax.Var) -> relax.Expr:
-        shifts = relax.const(4 * np.arange(per_word), word)
-        shifted = op.right_shift(op.expand_dims(packed, -1), shifts)
-        nibbles = op.astype(op.bitwise_and(shifted, relax.const(15, word)), dtype)
-        levels = op.reshape(op.subtract(nibbles, relax.const(8, dtype)), (n, groups, SCALE_GROUP))
-        return op.reshape(op.multiply(levels, op.expand_dims(scales, -1)), (n, k))
-
-    def unpack_in_torch(packed: Any, scales: Any) -> Any:
-        import torch
-
-        pairs = packed.view(torch.uint8)  # PyTorch cannot shift a uint32.
-        levels = torch.stack([pairs & 15, pairs >> 4], dim=-1).to(scales.dtype) - 8
-        return (levels.view(n, groups, SCALE_GROUP) * scales.unsqueeze(-1)).view(n, k)
+        inputs += _int4_weight(name, n, k, dtype, word)
 
     def in_relax(x: relax.Var, *weights: relax.Var) -> relax.Expr:
-        return _swiglu_in_relax(x, unpack_in_relax(*weights[:2]), unpack_in_relax(*weights[2:]))
+        return _swiglu_in_relax(x, _unpack_in_relax(*weights[:2]), _unpack_in_relax(*weights[2:]))
 
     def in_torch(x: Any, *weights: Any) -> Any:
-        return _swiglu_in_torch(x, unpack_in_torch(*weights[:2]), unpack_in_torch(*weights[2:]))
+        return _swiglu_in_torch(x, _unpack_in_torch(*weights[:2]), _unpack_in_torch(*weights[2:]))
 
     return Workload(trace(in_relax, inputs), inputs, in_torch, flops=4 * m * n * k)
+
+
+def _int4_weight(name: str, n: int, k: int, dtype: str, word: str) -> list[Input]:
+    step = 0.2 * k**-0.5
+    return [
+        Input(name, (n, k // (2 * np.dtype(word).itemsize)), word),
+        Input(f"{name}_scales", (n, k // SCALE_GROUP), dtype, mean=step, deviation=step / 5),
+    ]
+
+
+def _unpack_in_relax(packed: relax.Var, scales: relax.Var) -> relax.Expr:
+    word, dtype, (n, groups) = str(packed.ty.dtype), str(scales.ty.dtype), scales.ty.shape
+    shifts = relax.const(np.arange(0, 8 * np.dtype(word).itemsize, 4), word)
+    shifted = op.right_shift(op.expand_dims(packed, -1), shifts)
+    nibbles = op.astype(op.bitwise_and(shifted, relax.const(15, word)), dtype)
+    levels = op.reshape(op.subtract(nibbles, relax.const(8, dtype)), (n, groups, SCALE_GROUP))
+    return op.reshape(op.multiply(levels, op.expand_dims(scales, -1)), (n, groups * SCALE_GROUP))
+
+
+def _unpack_in_torch(packed: Any, scales: Any) -> Any:
+    import torch
+
+    pairs = packed.view(torch.uint8)  # PyTorch cannot shift a uint32.
+    levels = torch.stack([pairs & 15, pairs >> 4], dim=-1).to(scales.dtype) - 8
+    return (levels.view(*scales.shape, SCALE_GROUP) * scales.unsqueeze(-1)).flatten(1)
 
 
 def fp8_per_tensor(dtype: str, m: int, n: int, k: int) -> Workload:

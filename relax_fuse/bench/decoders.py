@@ -1,0 +1,46 @@
+"""The sizes of the decoders that `bench` runs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """A Llama, `batch` of whose sequences each have `length` tokens in a cache of `capacity`."""
+
+    batch: int
+    layers: int
+    width: int
+    hidden: int
+    vocabulary: int
+    heads: int = 32
+    kv_heads: int = 8
+    length: int = 1500
+    capacity: int = 2048
+
+    @property
+    def head_size(self) -> int:
+        return self.width // self.heads
+
+    @property
+    def weights(self) -> int:
+        """The elements of all of its matrices, with one for the embedding and the head."""
+        layer = 2 * self.width + 2 * self.kv_heads * self.head_size + 3 * self.hidden
+        return self.width * (self.layers * layer + self.vocabulary)
+
+    @property
+    def cached(self) -> int:
+        """The elements of the cache that a step reads."""
+        return 2 * self.layers * self.batch * self.kv_heads * (self.length + 1) * self.head_size
+
+    def __str__(self) -> str:
+        return f"batch={self.batch} layers={self.layers} width={self.width} length={self.length}"
+
+
+#: One step, written in PyTorch with a static cache.
+DECODERS = {
+    "decode_1b_b1": Decoder(1, 16, 2048, 8192, 128256),
+    "decode_8b_8layers_b1": Decoder(1, 8, 4096, 14336, 32000),
+    "decode_8b_8layers_b16": Decoder(16, 8, 4096, 14336, 32000),
+}
