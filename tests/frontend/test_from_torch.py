@@ -298,11 +298,6 @@ def test_every_unsupported_op_is_named_at_once(capfd):
     assert "BlockBuilder" not in capfd.readouterr().err
 
 
-def test_a_write_to_an_input_is_refused_rather_than_dropped():
-    with pytest.raises(UsageError, match="writes to args_0"):
-        from_torch(Function(lambda x: x.add_(1) * 2), (torch.ones(2),))
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("exported", [False, True])
 def test_a_model_on_the_gpu_imports_and_stays_there(exported):

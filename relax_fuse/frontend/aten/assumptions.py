@@ -55,7 +55,7 @@ def _is_asked_by_the_model() -> bool:
 
 def agrees_at_one(model: Any, program: ExportedProgram, symbols: Symbols) -> bool:
     """Whether the branch not traced is only a short cut, such as no causal mask for one token."""
-    leaves, structure = pytree.tree_flatten(program.example_inputs[0])
+    leaves, structure = pytree.tree_flatten(program.example_inputs)
     generator = torch.Generator().manual_seed(0)
 
     def shortened(x: Any, traced: Any) -> Any:
@@ -69,15 +69,23 @@ def agrees_at_one(model: Any, program: ExportedProgram, symbols: Symbols) -> boo
         noise = torch.randn(x.shape, generator=generator, device="cpu")
         return noise.to(x.dtype) if x.is_floating_point() else x.contiguous()
 
-    args = pytree.tree_unflatten(map(shortened, leaves, _traced_inputs(program)), structure)
+    given = pytree.tree_unflatten(map(shortened, leaves, _traced_inputs(program)), structure)
     exported = program.module(check_guards=False)
     try:
-        with torch.no_grad():
-            results = (pytree.tree_leaves(function(*args)) for function in (exported, model))
-            torch.testing.assert_close(*results, equal_nan=True)
+        results = (_effects(function, given) for function in (exported, model))
+        torch.testing.assert_close(*results, equal_nan=True)
     except Exception:  # Whatever either raises at this size, main must raise as well.
         return False
     return True
+
+
+@torch.no_grad()
+def _effects(module: Any, given: Any) -> list[Any]:
+    """What a call returns and leaves in its tensors. The module's own stay as they were."""
+    args, kwargs = pytree.tree_map_only(torch.Tensor, torch.clone, given)
+    state = {name: buffer.clone() for name, buffer in sorted(module.named_buffers())}
+    results = torch.func.functional_call(module, state, args, kwargs)
+    return [x for x in pytree.tree_leaves((results, args, kwargs, state)) if torch.is_tensor(x)]
 
 
 def _traced_inputs(program: ExportedProgram) -> list[Any]:

@@ -29,10 +29,11 @@ _GRID_SAMPLERS = (aten.grid_sampler_2d.default, aten.grid_sampler_3d.default)
 
 
 def decompositions() -> dict[Any, Any]:
-    """Core ATen, but for attention, which PyTorch would turn into float32 products."""
+    """Core ATen, but for attention, which PyTorch would turn into float32 products, and the write
+    of one row, which it would turn into a select over the whole tensor."""
     table = torch.export.default_decompositions()
     for overload in list(table.keys()):
-        if overload.__name__ in OVERLOADS:
+        if overload.__name__ in OVERLOADS or overload is aten.select_scatter.default:
             del table[overload]
     table.update({**get_decompositions(_DECOMPOSED), **DECOMPOSITIONS, **_COMPOSITES})
     table.update(dict.fromkeys((aten.max_unpool2d.default, aten.max_unpool3d.default), _max_unpool))

@@ -117,7 +117,8 @@ def _slice(
         return R.zeros(op.shape, op.dtype)
     if all(isinstance(size, int) for size in (start, length, extent, step)):
         return cut(x, dim, start, length, step)
-    if are_equal(step, 1) and isinstance(start, int) and are_equal(start + length, extent):
+    is_at_an_end = isinstance(start, int) and (start == 0 or are_equal(start + length, extent))
+    if are_equal(step, 1) and is_at_an_end:
         return cut(x, dim, start, length)
     steps = R.multiply(counting(length), op.cast(step, "int64"))
     return R.take(x, R.add(steps, op.cast(start, "int64")), dim)
@@ -147,6 +148,15 @@ def _select(op: AtenOp, x: Any, dim: int, index: Any) -> relax.Expr:
         return R.squeeze(cut(x, dim, index % extent, 1), dim)
     place = _from_start(index, extent) if isinstance(index, int) else index
     return R.take(x, op.cast(place, "int64"), dim)
+
+
+@converts("select_scatter.default")
+def _select_scatter(op: AtenOp, x: Any, source: Any, dim: int, index: Any) -> relax.Expr:
+    dim %= x.ty.ndim
+    extent = shape_of(x)[dim]
+    op.require(tirx.all(wide(index) < extent, wide(index) + extent >= 0))
+    start, row = _from_start(index, extent), R.expand_dims(op.cast(source, op.dtype), dim)
+    return R.slice_scatter(x, row, *(relax.prim_value(wide(n)) for n in (start, start + 1, 1)), dim)
 
 
 @converts("split_with_sizes.default")

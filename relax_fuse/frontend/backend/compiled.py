@@ -12,6 +12,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from relax_fuse.bridge.updates import with_updates
 from relax_fuse.errors import UsageError
 from relax_fuse.target.devices import resolve_device
 
@@ -63,6 +64,8 @@ class Compiled:
         self._updates = list(zip(updates.values(), orders[self._owned :], strict=True))
         with unset_fake_temporarily():
             mod = import_graph(module, inputs, results)
+            if updates:
+                mod["main"] = with_updates(mod["main"], dict(enumerate(self._written, self._owned)))
             self._wrapper = Wrapper(compile_kernels(mod, self._device, options))
         self.reads_tensors = self._wrapper.reads_tensors
         # TVM sets a kernel up at its first launch, and another thread must not launch it meanwhile.
@@ -78,7 +81,7 @@ class Compiled:
                 for at in overlapping(tensors).intersection(self._written):
                     tensors[at] = tensors[at].clone()
             with self._launching:
-                computed = self._wrapper(tensors, self._owned + len(self._written))
+                computed = self._wrapper(tensors, self._owned)
         finally:
             torch.cuda._maybe_exchange_device(outer_gpu)
         if self._results.are_plain:
