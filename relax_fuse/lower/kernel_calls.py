@@ -81,7 +81,8 @@ def call_kernel(
     outputs = [*outputs, *kernel.scratch]
     tensors = [*inputs, *outputs]
     extents = [extent for tensor in tensors for extent in tensor.shape]
-    symbols = find(Symbol, [*extents, *kernel.nodes])
+    launched = (x for run in kernel.launches for x in (run.blocks, *run.parameters.symbols))
+    symbols = find(Symbol, [*extents, *kernel.nodes, *launched])
     # A variable belongs to one function, so the PrimFunc gets its own.
     own = {symbol: tirx.Var(f"n{at}", passed_as(symbol).ty) for at, symbol in enumerate(symbols)}
     scalars = [symbol for symbol in symbols if symbol not in extents]
