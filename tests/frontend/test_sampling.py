@@ -28,6 +28,15 @@ def test_draws_follow_the_seed(backend_modules):
     assert len(backend_modules) == 1
 
 
+def test_a_draw_may_fill_an_input(backend_modules):
+    def function(noise):
+        return noise.normal_().sum(0)
+
+    fast = torch.compile(function, backend=backend_modules.backend, fullgraph=True)
+    noise = torch.zeros(5, 3, device=backend_modules.device).T
+    assert_same_stream(lambda x: (fast(x), x.clone()), lambda x: (function(x), x.clone()), noise)
+
+
 def test_multinomial_gives_eagers_tokens_and_refuses_what_it_refuses(backend_modules):
     def function(weights):
         return torch.multinomial(weights, 1)

@@ -82,7 +82,7 @@ class _Compiler:
             from .cuda_graphs import Capture  # It imports all of Inductor.
 
             capture = Capture(module, role)
-        draws, updates = take_draws(module.graph), take_updates(module.graph)
+        updates, draws = take_updates(module.graph), take_draws(module.graph)
         run, parts = self._compile(module, updates)
         is_whole = isinstance(run, Compiled)
         run = _around(run, draws, len(updates)) if draws or updates else run
@@ -92,7 +92,7 @@ class _Compiler:
             if not obstacle:
                 run = capture.replaying(run)
             else:
-                _warn_once(f"relax_fuse captures no CUDA graph of a graph, as {obstacle}.")
+                _warn_once(f"relax_fuse runs a graph without CUDA graphs, as {obstacle}.")
                 self._captures = False
                 run = capture.after(run) if role == "backward" else run
         # It takes its arguments as one list. Dynamo's wrappers keep only an instance's attributes.

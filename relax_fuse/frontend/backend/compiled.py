@@ -54,8 +54,7 @@ class Compiled:
         self._permutations = [(at, inverse(order)) for at, order in enumerate(orders) if order]
         orders += [None if x in as_given else order_of(example_of(x)) for x in new_values]
         pairs = zip(graph.output_node().args[0], orders, strict=True)
-        results = [permuted(node, order) if order else node for node, order in pairs]
-        graph.output_node().args = (results,)
+        graph.output_node().args = ([permuted(x, order) if order else x for x, order in pairs],)
 
         self._owned = len(self._results.computed)
         inputs = self._take_inputs(graph, new_values, as_given)
@@ -63,7 +62,7 @@ class Compiled:
         self._written = [places[node] for node in new_values]
         self._updates = list(zip(updates.values(), orders[self._owned :], strict=True))
         with unset_fake_temporarily():
-            mod = import_graph(module, inputs, results)
+            mod = import_graph(module, inputs, graph.output_node().args[0])
             if updates:
                 mod["main"] = with_updates(mod["main"], dict(enumerate(self._written, self._owned)))
             self._wrapper = Wrapper(compile_kernels(mod, self._device, options))
