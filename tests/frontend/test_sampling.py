@@ -1,5 +1,8 @@
 """Random numbers under `torch.compile` are eager mode's, and what surrounds them is ours."""
 
+import runpy
+from pathlib import Path
+
 import pytest
 from support.pytorch_helpers import torch
 
@@ -71,3 +74,9 @@ def test_draws_keep_their_order_among_ops_left_to_pytorch(backend_modules):
 
     fast = torch.compile(function, backend=backend_modules.lenient)
     assert_same_stream(fast, function, torch.randn(40, device=backend_modules.device))
+
+
+@pytest.mark.slow
+def test_the_example_gives_eagers_tokens(fresh_torch):
+    pytest.importorskip("transformers")
+    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "generate_torch.py"))["main"]()

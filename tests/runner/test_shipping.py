@@ -55,6 +55,8 @@ def test_the_manuals_pytorch_examples_run():
     imported, compiled = re.findall(r"```python\n(import torch\n.*?)```", page, re.DOTALL)
     exec(imported, names := {})
     np.testing.assert_allclose(names["y"], to_numpy(names["model"](names["x"])), atol=2e-3)
+    (stateful,) = re.findall(r"```python\n(class Log.*?)```", page, re.DOTALL)
+    exec(stateful, names)
     # By name, the backend is found only where the package is installed.
     exec(compiled.replace('"relax_fuse"', "backend"), names := {"backend": compile_graph})
     assert names["y"].shape == (8, 32)
