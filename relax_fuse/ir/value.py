@@ -27,7 +27,7 @@ from .index import (
     ravel,
     within,
 )
-from .node import Node, Rewriter, postorder
+from .node import N, Node, Rewriter, postorder
 
 COMPARISONS = ("eq", "ne", "lt", "le")
 
@@ -247,7 +247,7 @@ def gather(tensor: Tensor, indices: Sequence[Index]) -> Value:
     return keeping_lookups(load(tensor, indices, mask), indices)
 
 
-def masked(value: Value, mask: Value) -> Value:
+def masked(value: N, mask: Value) -> N:
     """`value`, reading and checking only where `mask` holds."""
 
     def restrict(node: Node) -> Node:

@@ -14,6 +14,7 @@ from relax_fuse.ir.index import ONE, ZERO, Index, Var, as_index, product, ravel,
 from relax_fuse.ir.stage import Scatter, Update, loop_indices
 from relax_fuse.ir.value import (
     FALSE,
+    TRUE,
     Tensor,
     Value,
     branch,
@@ -31,7 +32,7 @@ from .basic import along_axis
 from .definition import Definition, Indices, broadcast_load
 
 
-def _scatter(
+def scatter(
     call: Definition,
     combine: str,
     entries: Indices,
@@ -39,11 +40,12 @@ def _scatter(
     update: Callable[[Indices], Value],
     indexed: int,
     data: Tensor | None = None,
+    is_sent: Callable[[Indices], Value] = lambda _: TRUE,
 ) -> None:
     """Entry e sends the slice update(e, ...) to data[destination(e), ...].
 
     `indexed` is how many leading axes of the data a destination names. The data is the first
-    operand, unless it is given.
+    operand, unless it is given. An "update" leaves out each entry unless it `is_sent`.
     """
     data = data or call.args[0]
     leading, trailing = data.shape[:indexed], data.shape[indexed:]
@@ -76,7 +78,9 @@ def _scatter(
             "max",
             lambda _: const(-1, dtype),
             dtype,
-            lambda at: index_value(ravel(at, entries)),
+            lambda at: op(
+                "select", is_sent(at), index_value(ravel(at, entries)), const(-1, "int64")
+            ),
         )
 
         def body(at: Indices) -> Value:
@@ -89,7 +93,8 @@ def _scatter(
         place = (*destination(at[: len(entries)]), *at[len(entries) :])
         # An empty result has no row for an index to clamp to.
         value, has_room = cast(update(at), data.dtype), less(ZERO, data.size)
-        call.returned_as(Update(data, at, place, value, has_room))
+        mask = op("logical_and", has_room, is_sent(at[: len(entries)]))
+        call.returned_as(Update(data, at, place, value, mask))
     elif combine == "mean":
         # As in PyTorch, the data counts as one term, and a mean of integers is rounded down.
         is_float = data.dtype in dtypes.FLOATS
@@ -118,7 +123,7 @@ def _scatter_elements(call: Definition) -> None:
     data, ids, updates = call.args
     axis = int(call.attrs.axis) % len(data.shape)
 
-    _scatter(
+    scatter(
         call,
         _reduction(call),
         ids.shape,
@@ -137,7 +142,7 @@ def _scatter_nd(call: Definition) -> None:
     def destination(at: Indices) -> Indices:
         return tuple(lookup(load(ids, (*at, as_index(n))), data.shape[n]) for n in range(indexed))
 
-    _scatter(
+    scatter(
         call, _reduction(call), ids.shape[:-1], destination, lambda at: load(updates, at), indexed
     )
 
@@ -163,7 +168,7 @@ def _index_put(call: Definition) -> None:
             return load(values, unravel(ravel(at, shape), values.shape))
         return broadcast_load(values, at)
 
-    _scatter(
+    scatter(
         call, "add" if call.attrs.accumulate else "update", entries, destination, update, len(ids)
     )
 
@@ -178,7 +183,7 @@ def _take_backward(call: Definition) -> None:
         return unravel(ravel((*at[:axis], place, *at[axis + rank :]), shape), x.shape)
 
     zeros = call.temporary(x.shape, x.dtype, lambda _: const(0, x.dtype))
-    _scatter(
+    scatter(
         call, "add", gradient.shape, destination, lambda at: load(gradient, at), len(x.shape), zeros
     )
 
