@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -47,12 +48,15 @@ def race(write: Write, trials: Trials, has_barriers: bool) -> Verdict:
     threads = [loop for loop in write.loops if loop.thread]
     if not threads:
         return None
-    also = [*(loop.var for loop in threads), *collect(tirx.Var, write.value)]
+    # A loop around the threads runs on the host, and each of its steps is a launch of its own.
+    launch = [loop.var for loop in takewhile(lambda loop: not loop.thread, write.loops)]
+    also = [*launch, *(loop.var for loop in threads), *collect(tirx.Var, write.value)]
     cleared = 0
     for sizes in trials.sizes:
         with suppress(Unknown):
             shape, run = shape_of(write.buffer, sizes), Iterations(write, sizes, also)
-            other = first_alike(ravel(run.indices, shape))
+            places = np.stack([ravel(run.indices, shape), *run.of(launch)])
+            other = first_alike(np.unique(places, axis=1, return_inverse=True)[1].ravel())
             clashes = _differ(run.of([loop.var for loop in threads]), other)
             clashes &= is_inside(run.indices, shape)
             if not clashes.any():
