@@ -44,6 +44,17 @@ def written_buffers(stmt: Any) -> set[Any]:
     return written
 
 
+def loaded_buffers(root: Any) -> set[Any]:
+    return {load.source for load in collect(tvm.ir.TensorLoad, root)}
+
+
+def thread_kinds(stmt: Any) -> set[str]:
+    """What its loops are bound to, without the axis: "blockIdx", "threadIdx" and so on."""
+    bound = [x.thread_binding for x in collect(tirx.For, stmt) if x.thread_binding is not None]
+    bound += [x.node for x in collect(tirx.AttrStmt, stmt) if x.attr_key == "thread_extent"]
+    return {str(thread.thread_tag).partition(".")[0] for thread in bound}
+
+
 def collect(kind: type, root: Any) -> list[Any]:
     found: list[Any] = []
     tvm_ffi.structural_walk(root, (kind, found.append))

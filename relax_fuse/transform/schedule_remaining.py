@@ -13,6 +13,7 @@ from tvm.target import Target
 from relax_fuse.schedules import Gemm, Pointwise, Row, Serial
 from relax_fuse.target.options import make_options, resolve_target
 
+from .guarded_dlight import GuardedDlight
 from .repairs.stock_kernels import RepairStockKernels
 from .require_lifted import RequireLifted
 
@@ -35,7 +36,9 @@ def ScheduleRemaining(target: Target | str, **options: Any) -> Pass:
         RepairStockKernels(),
         # The reshapes that are left only rename a buffer.
         relax.transform.LegalizeOps(skip_ops=["relax.reshape"]),
-        dlight.ApplyDefaultSchedule(*rules, Serial(trap=settings.trap)),
+        dlight.ApplyDefaultSchedule(*rules),
+        GuardedDlight(target),
+        dlight.ApplyDefaultSchedule(Serial(trap=settings.trap)),
     ]
 
     def transform(mod: tvm.IRModule, _: Any) -> tvm.IRModule:

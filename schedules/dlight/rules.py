@@ -87,8 +87,8 @@ class Gemm(_GeneratingRule):
 
 
 class Serial(ScheduleRule):
-    """Any other function: loops that are provably independent get threads, and the rest run in
-    order. It is slow and always right, so it goes last."""
+    """Any other function: loops whose iterations are independent get threads, and the rest run in
+    order. It takes anything, so it goes last."""
 
     def __init__(self, *, trap: bool = True) -> None:
         self._trap = trap
@@ -125,7 +125,7 @@ def _plan(func: tirx.PrimFunc, hardware: Hardware, trap: bool) -> _Plan:
     outputs = [tensor for param, tensor in tensors.items() if param in written]
     if not outputs:
         raise NotLiftable("it stores to none of its parameters")
-    stages = lift(func, arguments, outputs, SourceOp(0, _name_of(func), ""))
+    stages = lift(func, arguments, outputs, SourceOp(0, _name_of(func), ""), keeps_outputs=True)
     kernels = group_stages(stages, outputs, abilities(hardware), trap=trap, pinned=outputs).kernels
     return _Plan({tensor: param for param, tensor in tensors.items()}, kernels)
 

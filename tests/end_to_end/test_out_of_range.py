@@ -50,9 +50,9 @@ def scatter_in_tir(x, to, name="scatter"):
     def scatter(
         x: T.Buffer((3, 8), "float32"), to: T.Buffer((3,), "int64"), y: T.Buffer((3, 8), "float32")
     ):
-        for i, j in T.grid(3, 8):
+        for i, half, j in T.grid(3, 2, 4):  # Tiled, so that it is not lifted.
             with T.sblock(name):
-                vi, vj = T.axis.remap("SS", [i, j])
+                vi, vj = T.axis.spatial(3, i), T.axis.spatial(8, half * 4 + j)
                 y[to[vi], vj] = x[vi, vj]
 
     function = relax.BlockBuilder.current().add_func(scatter, "scatter")

@@ -1,12 +1,13 @@
 """Language models with state, written in `relax.frontend.nn` as their users write them."""
 
-from tvm import relax, tirx
 from tvm.relax.frontend import nn
 from tvm.relax.frontend.nn import op
-from tvm.relax.frontend.nn.llm.kv_cache import PagedKVCache, TIRPagedKVCache
+from tvm.relax.frontend.nn.llm.kv_cache import PagedKVCache
+
+from .mixtral import MixtureOfExperts
+from .paged_cache import CACHE_SPEC, new_cache
 
 _PACKED = {"$": {"param_mode": "packed", "effect_mode": "none"}}
-_PLAIN = {"$": {"param_mode": "none", "effect_mode": "none"}}
 
 
 def _linear(inputs, outputs):
@@ -14,26 +15,30 @@ def _linear(inputs, outputs):
 
 
 class _Block(nn.Module):
-    def __init__(self, width, hidden, heads, kv_heads, depth):
+    def __init__(self, experts, width, hidden, heads, kv_heads, depth):
         self.heads, self.all_heads, self.depth = heads, heads + 2 * kv_heads, depth
         self.before, self.between = (nn.RMSNorm(width, -1, 1e-5, False, "float16") for _ in "12")
         self.qkv, self.out = _linear(width, self.all_heads * depth), _linear(heads * depth, width)
-        self.up, self.down = _linear(width, 2 * hidden), _linear(hidden, width)
+        self.moe = MixtureOfExperts(width, hidden, experts) if experts else None
+        if not experts:
+            self.up, self.down = _linear(width, 2 * hidden), _linear(hidden, width)
 
     def forward(self, x, cache, layer):
         batch, length, _ = x.shape
         qkv = op.reshape(self.qkv(self.before(x)), (batch, length, self.all_heads, self.depth))
         mixed = cache.attention_with_fused_qkv(layer, qkv, self.heads, sm_scale=self.depth**-0.5)
         x = x + self.out(op.reshape(mixed, (batch, length, self.heads * self.depth)))
+        if self.moe:
+            return x + self.moe(self.between(x))
         gate, up = op.split(self.up(self.between(x)), 2, axis=-1)
         return x + self.down(op.silu(gate) * up)
 
 
 class _PagedLlama(nn.Module):
-    def __init__(self, target, layers, *sizes):
+    def __init__(self, target, layers, experts, *sizes):
         self.target, self.sizes = target, sizes
         self.table = nn.Embedding(96, sizes[0], dtype="float16")
-        self.blocks = nn.ModuleList([_Block(*sizes) for _ in range(layers)])
+        self.blocks = nn.ModuleList([_Block(experts, *sizes) for _ in range(layers)])
 
     def embed(self, ids):
         return self.table(ids)
@@ -51,35 +56,15 @@ class _PagedLlama(nn.Module):
 
     def create_cache(self, batch, total, chunk, page):
         *_, heads, kv_heads, depth = self.sizes
-        return TIRPagedKVCache(
-            attn_kind="mha",
-            max_batch_size=batch,
-            max_total_seq_len=total,
-            prefill_chunk_size=chunk,
-            page_size=page,
-            support_sliding_window=0,
-            layer_partition=relax.ShapeExpr([0, len(self.blocks)]),
-            num_hidden_layers=len(self.blocks),
-            num_attention_heads=heads,
-            num_key_value_heads=kv_heads,
-            qk_head_dim=depth,
-            v_head_dim=depth,
-            mla_original_qk_head_dim=0,
-            mla_original_v_head_dim=0,
-            rope_mode=1,
-            rope_scale=1,
-            rope_theta=10000,
-            rope_scaling={},
-            rope_ext_factors=tirx.IntImm("int64", 0),
-            rotary_dim=depth,
-            dtype="float16",
-            target=self.target,
-            enable_disaggregation=False,
-        )
+        limits = batch, total, chunk, page
+        return new_cache(limits, self.target, len(self.blocks), heads, kv_heads, depth)
 
 
-def paged_llama(target, layers=1, width=64, hidden=64, heads=2, kv_heads=1, depth=64):
-    """Has `embed`, `prefill`, `decode`, `batch_decode` and `create_cache`, and packed weights."""
+def paged_llama(target, layers=1, width=64, hidden=64, heads=2, kv_heads=1, depth=64, experts=0):
+    """Has `embed`, `prefill`, `decode`, `batch_decode` and `create_cache`, and packed weights.
+
+    With `experts` it is a Mixtral.
+    """
 
     def step(*shape):
         x = nn.spec.Tensor([*shape, width], "float16")
@@ -90,9 +75,9 @@ def paged_llama(target, layers=1, width=64, hidden=64, heads=2, kv_heads=1, dept
         "prefill": step(1, "seq_len"),
         "decode": step(1, 1),
         "batch_decode": step("batch", 1),
-        "create_cache": {**dict.fromkeys(("batch", "total", "chunk", "page"), int), **_PLAIN},
+        "create_cache": dict(CACHE_SPEC),
     }
-    model = _PagedLlama(target, layers, width, hidden, heads, kv_heads, depth)
+    model = _PagedLlama(target, layers, experts, width, hidden, heads, kv_heads, depth)
     return model.export_tvm(spec=nn.spec.ModuleSpec.from_raw(spec, model))[0]
 
 

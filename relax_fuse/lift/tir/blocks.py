@@ -6,25 +6,23 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import tvm
-import tvm_ffi
 from tvm import s_tir, tirx
 
+from relax_fuse.bridge.walks import loaded_buffers, thread_kinds, written_buffers
 from relax_fuse.ir import dtypes
 from relax_fuse.ir.axes import size, spread
 from relax_fuse.ir.index import ONE, ZERO, Index, Var
 from relax_fuse.ir.node import substitute
-from relax_fuse.ir.stage import SourceOp, Stage, inline
-from relax_fuse.ir.value import Const, Tensor, Value, cast, const, identity, op, reduce
+from relax_fuse.ir.stage import Scatter, SourceOp, Stage, inline
+from relax_fuse.ir.value import TRUE, Const, Tensor, Value, cast, identity, masked, op, reduce
 
+from .buffers import Axes, Buffers, require_own_slices, split_update
 from .contract import contract
 from .expressions import Expressions, NotLiftable, dtype_of
 from .searches import Search, guarded_stores
 
 #: What a parameter is given: a tensor, a tensor that holds one known number, or a scalar.
 Argument = Tensor | Value | Index
-
-_COMBINERS = {tirx.Add: "add", tirx.Mul: "mul", tirx.Max: "max", tirx.Min: "min"}
 
 
 def lift(
@@ -35,35 +33,37 @@ def lift(
     *,
     approximate: bool = False,
     overwritten: Mapping[int, Tensor] | None = None,
+    keeps_outputs: bool = False,
 ) -> list[Stage]:
     """The stages by which `func`, called on `arguments`, defines `outputs`.
 
     A tensor whose dtype differs from its parameter's is cast on the way in or out.
     `overwritten` has the outputs that are not arguments, by the position of the one they replace.
+    An element that it never writes is zero, or with `keeps_outputs` an obstacle.
     """
     if func.attrs.get("tirx.is_scheduled"):
         raise NotLiftable("it is already scheduled")
     if len(arguments) != len(func.params):
         raise NotLiftable("its call and its parameters differ in number")
-    lifter = _Lifter(source, approximate)
+    if {"blockIdx", "threadIdx"} <= thread_kinds(func.body):
+        raise NotLiftable("it is already bound to threads")
+    scope = Expressions({}, approximate=approximate)
+    lifter = _Lifter(scope, buffers := Buffers(scope, func, source, keeps_outputs))
     lifter.bind(func.params, arguments, outputs)
     for at, new in (overwritten or {}).items():
         lifter.overwrite(func.params[at], new)
     lifter.statement(func.body)
-    if not all(tensor in lifter.stages for tensor in outputs):
+    if not {stage.tensor for stage in buffers.stages}.issuperset(outputs):
         raise NotLiftable("it leaves an output unwritten")
-    stages = _fold_temporaries(list(lifter.stages.values()), outputs)
+    stages = _fold_temporaries(buffers.stages, outputs)
     return (
         [replace(stage, body=contract(stage.body)) for stage in stages] if approximate else stages
     )
 
 
 class _Lifter:
-    def __init__(self, source: SourceOp, approximate: bool) -> None:
-        self.stages: dict[Tensor, Stage] = {}
-        self._source = source
-        self._scope = Expressions({}, approximate=approximate)
-        self._unwritten: dict[Any, Tensor] = {}
+    def __init__(self, scope: Expressions, buffers: Buffers) -> None:
+        self._scope, self.buffers = scope, buffers
 
     def bind(
         self, params: Sequence[Any], arguments: Sequence[Argument], outputs: Sequence[Tensor]
@@ -71,11 +71,11 @@ class _Lifter:
         names = self._scope.names
         for param, argument in zip(params, arguments, strict=True):
             if isinstance(argument, Tensor) and argument in outputs:
-                self._unwritten[param] = argument
+                self.buffers.declare(param, argument)
             else:
                 names[param] = argument
             if isinstance(argument, Tensor):
-                if not isinstance(param.ty, tirx.BufferType) or len(param.strides):
+                if not _is_plain(param):
                     raise NotLiftable(f"its parameter {param.name} is not a plain buffer")
                 for declared, extent in zip(param.shape, argument.shape, strict=False):
                     if isinstance(declared, tirx.Var):
@@ -86,109 +86,126 @@ class _Lifter:
 
     def overwrite(self, param: Any, new: Tensor) -> None:
         """`param` holds its argument until it is written, and then `new`."""
-        self._unwritten[param] = new
+        self.buffers.declare(param, new)
 
-    def statement(self, stmt: Any) -> None:
+    def statement(self, stmt: Any, axes: Axes = (), mask: Value = TRUE) -> None:
+        """`axes` are the loops around it, and `mask` is where it runs."""
         if isinstance(stmt, tirx.SeqStmt):
-            for part in stmt.seq:
-                self.statement(part)
-        elif isinstance(stmt, s_tir.SBlockRealize) and self._is_scope(stmt):
-            for buffer in stmt.block.alloc_buffers:
-                tensor = Tensor(buffer.name, self._shape(buffer), dtype_of(buffer.dtype))
-                self._unwritten[buffer] = tensor
-            self.statement(stmt.block.body)
+            self._in_turn([(part, mask) for part in stmt.seq], axes)
+        elif mask is TRUE and self._is_search(axes, stmt):
+            self._search(axes, stmt)
+        elif isinstance(stmt, tirx.IfThenElse):
+            test = masked(self._scope.condition(stmt.condition), mask)
+            sides = [(stmt.then_case, test), (stmt.else_case, op("logical_not", test))]
+            taken = [(x, op("logical_and", mask, holds)) for x, holds in sides if x is not None]
+            self._in_turn(taken, axes)
+        elif isinstance(stmt, tirx.For):
+            self.statement(stmt.body, (*axes, *self._loop(stmt)), mask)
+        elif isinstance(stmt, s_tir.SBlockRealize):
+            self._block(stmt, axes, mask)
+        elif isinstance(stmt, tirx.AllocBuffer):
+            self.buffers.allocate(stmt.buffer, self._shape(stmt.buffer), axes)
+        elif isinstance(stmt, tirx.Bind):
+            self._scope.names[stmt.var] = self._scope.scalar(stmt.value)
+        elif self.buffers.is_from_data(_as_store(stmt)):
+            self.buffers.scatter(stmt, axes, mask)
         else:
-            self._nest(stmt)
+            self._store(stmt, axes, mask)
 
     def _shape(self, buffer: Any) -> tuple[Index, ...]:
         return tuple(map(self._scope.extent, buffer.shape))
 
-    @staticmethod
-    def _is_scope(realize: Any) -> bool:
-        block = realize.block
-        is_plain = not (block.iter_vars or block.match_buffers or block.init is not None)
-        return is_plain and _is_true(realize.predicate)
+    def _in_turn(self, parts: Sequence[tuple[Any, Value]], axes: Axes) -> None:
+        """Each part gets the loops around them to itself, which must not change what it reads."""
+        touches = []
+        for part, mask in parts:
+            start = len(self.buffers.touches)
+            self.statement(part, axes, mask)
+            touches.append(self.buffers.touches[start:])
+        require_own_slices(touches, axes)
 
-    def _nest(self, stmt: Any) -> None:
-        names = self._scope.names
-        axes: list[Var] = []
-        while isinstance(stmt, tirx.For):
-            if stmt.kind == tirx.ForKind.THREAD_BINDING:
-                raise NotLiftable("it is already bound to threads")
-            if self._scope.index(stmt.min) is not ZERO or stmt.step is not None:
-                raise NotLiftable("a loop does not count up from zero")
-            extent = self._scope.extent(stmt.extent)
-            names[stmt.loop_var] = ZERO if extent is ONE else Var("i", extent)
-            axes += [] if extent is ONE else [names[stmt.loop_var]]
-            stmt = stmt.body
-        initial = None
-        if isinstance(stmt, s_tir.SBlockRealize):
-            block = stmt.block
-            if not _is_true(stmt.predicate) or block.alloc_buffers or block.match_buffers:
-                raise NotLiftable("a block has a predicate or buffers of its own")
-            for iter_var, position in zip(block.iter_vars, stmt.iter_values, strict=True):
-                names[iter_var.var] = self._scope.index(position)
-                if names[iter_var.var] not in (ZERO, *axes):
-                    raise NotLiftable("its loops are tiled or skewed")
-            initial, stmt = block.init, block.body
-        if initial is None and self._is_search(axes, stmt):
-            self._search(axes, stmt)
-        elif initial is None:
-            self._elementwise(axes, _sequence(stmt))
-        else:
-            self._reductions(axes, _sequence(initial), _sequence(stmt))
+    def _loop(self, loop: Any) -> Axes:
+        if self._scope.index(loop.min) is not ZERO or loop.step is not None:
+            raise NotLiftable("a loop does not count up from zero")
+        extent = self._scope.extent(loop.extent)
+        axes = () if extent is ONE else (Var("i", extent),)
+        self._scope.names[loop.loop_var] = axes[0] if axes else ZERO
+        return axes
 
-    def _elementwise(self, axes: list[Var], body: list[Any]) -> None:
-        values = []
-        for stmt in body:
-            if isinstance(stmt, tirx.Bind):
-                self._scope.names[stmt.var] = self._scope.value(stmt.value)
-                continue
-            indices = self._written_indices(stmt)
-            if set(axes) - set(indices):
-                raise NotLiftable("it writes an element more than once")
-            values.append((stmt.buffer, indices, self._scope.value(stmt.value)))
-        for definition in values:
-            self._define(*definition)
+    def _block(self, realize: Any, axes: Axes, mask: Value) -> None:
+        block, names = realize.block, self._scope.names
+        if not _is_true(realize.predicate) or block.match_buffers:
+            raise NotLiftable("a block has a predicate or views of its own")
+        for iter_var, position in zip(block.iter_vars, realize.iter_values, strict=True):
+            names[iter_var.var] = self._scope.index(position)
+            if names[iter_var.var] not in (ZERO, *axes):
+                raise NotLiftable("its loops are tiled or skewed")
+        for buffer in block.alloc_buffers:
+            self.buffers.allocate(buffer, self._shape(buffer), axes)
+        if block.init is None:
+            return self.statement(block.body, axes, mask)
+        if mask is not TRUE:
+            raise NotLiftable("a reduction runs under a condition")
+        reduced = {names[x.var] for x in block.iter_vars if x.iter_type == x.CommReduce}
+        self._reductions(axes, reduced, _sequence(block.init), _sequence(block.body))
 
-    def _is_search(self, axes: list[Var], stmt: Any) -> bool:
+    def _store(self, store: tirx.BufferStore, axes: Axes, mask: Value) -> None:
+        indices = self.buffers.whole_indices(store)
+        if not (reduced := [axis for axis in axes if axis not in indices]):
+            value = self._scope.value(store.value)
+            return self.buffers.overwrite(store.buffer, indices, value, mask)
+        # A sum that is spelled as plain loops.
+        if mask is not TRUE or store.buffer not in loaded_buffers(store.value):
+            raise NotLiftable("it writes an element more than once")
+        combine, term = split_update(store, store.value)
+        if self.buffers.reads(store.buffer, [self._scope.value(term)]):
+            raise NotLiftable("a reduction reads its own result")
+        start = self._scope.value(tirx.BufferLoad(store.buffer, store.indices))
+        self.buffers.define(store.buffer, indices, self._reduce(combine, reduced, start, term))
+
+    def _is_search(self, axes: Axes, stmt: Any) -> bool:
         """Whether all its stores are conditional, and to one element that a loop does not move."""
         first, *others = stores = guarded_stores(stmt)
         if first is stmt or not all(isinstance(store, tirx.BufferStore) for store in stores):
             return False
         indices = list(map(self._scope.index, first.indices))
         return (
-            first.buffer not in self._scope.names
-            and all(x.buffer.same_as(first.buffer) for x in others)
+            self.buffers.is_filled_only_by(stores)
             and all(list(map(self._scope.index, x.indices)) == indices for x in others)
             and {*indices} - {ZERO} < {*axes}
         )
 
-    def _search(self, axes: list[Var], stmt: Any) -> None:
+    def _search(self, axes: Axes, stmt: Any) -> None:
         store = guarded_stores(stmt)[0]
-        indices = self._written_indices(store)
+        indices = self.buffers.whole_indices(store)
         search = Search.of(stmt, self._scope, dtype_of(store.buffer.dtype))
         over = [axis for axis in axes if axis not in indices]
-        place, value = search.last(self._unwritten[store.buffer], indices, over, self._source)
-        self.stages[place.tensor] = place
-        self._define(store.buffer, indices, value)
+        self.buffers.define_found(store.buffer, indices, search, over)
 
-    def _reductions(self, axes: list[Var], initial: list[Any], body: list[Any]) -> None:
+    def _reductions(
+        self, axes: Axes, declared: set[Index], initial: list[Any], body: list[Any]
+    ) -> None:
         bound = {stmt.var: stmt.value for stmt in body if isinstance(stmt, tirx.Bind)}
         updates = [stmt for stmt in body if not isinstance(stmt, tirx.Bind)]
         if len(initial) != len(updates):
             raise NotLiftable("a reduction does not start all that it updates")
         values = []
-        for start, update in zip(initial, updates, strict=True):
-            indices = self._written_indices(update)
-            if self._written_indices(start) != indices or not start.buffer.same_as(update.buffer):
+        for start, update in zip(map(_as_store, initial), map(_as_store, updates), strict=True):
+            indices = self.buffers.whole_indices(update)
+            if self.buffers.whole_indices(start) != indices or not start.buffer.same_as(
+                update.buffer
+            ):
                 raise NotLiftable("a reduction does not start all that it updates")
-            combine, term = _split_update(update, bound.get(update.value, update.value))
+            combine, term = split_update(update, bound.get(update.value, update.value))
             reduced = [axis for axis in axes if axis not in indices]
+            if set(reduced) != declared - {ZERO}:
+                raise NotLiftable("a reduction starts again along a loop that it does not declare")
+            if not written_buffers(body).isdisjoint(loaded_buffers([term, start.value])):
+                raise NotLiftable("a reduction reads its own result")
             value = self._reduce(combine, reduced, self._scope.value(start.value), term)
             values.append((update.buffer, indices, value))
         for definition in values:
-            self._define(*definition)
+            self.buffers.define(*definition)
 
     def _reduce(self, combine: str, axes: list[Var], start: Value, expr: Any) -> Value:
         dtype = "uint8" if start.dtype == "bool" else dtypes.widened(start.dtype)
@@ -209,31 +226,10 @@ class _Lifter:
             return total
         return op(combine, cast(start, dtype), total)
 
-    def _written_indices(self, stmt: Any) -> tuple[Index, ...]:
-        if not isinstance(stmt, tirx.BufferStore):
-            raise NotLiftable(f"its loops hold a statement of kind {type(stmt).__name__}")
-        if stmt.buffer not in self._unwritten:
-            raise NotLiftable(f"it overwrites {stmt.buffer.name}")
-        indices: list[Index] = []
-        for expr, extent in zip(stmt.indices, self._unwritten[stmt.buffer].shape, strict=True):
-            index = self._scope.index(expr)
-            is_whole_axis = isinstance(index, Var) and index.extent is extent
-            if index is ZERO and extent is ONE:
-                indices.append(ZERO)
-            elif index is not None and is_whole_axis and index not in indices:
-                indices.append(index)
-            else:
-                raise NotLiftable(f"it writes {stmt.buffer.name} at computed positions")
-        return tuple(indices)
 
-    def _define(self, buffer: Any, indices: tuple[Index, ...], value: Value) -> None:
-        if buffer not in self._unwritten:
-            raise NotLiftable(f"it overwrites {buffer.name}")
-        tensor = self._scope.names[buffer] = self._unwritten.pop(buffer)
-        body = cast(cast(value, dtype_of(buffer.dtype)), tensor.dtype)
-        if tensor.size is ZERO:
-            body = const(0, tensor.dtype)
-        self.stages[tensor] = Stage(tensor, indices, body, (self._source,))
+def _is_plain(param: Any) -> bool:
+    is_buffer = isinstance(param.ty, tirx.BufferType)
+    return is_buffer and not len(param.strides) and getattr(param.elem_offset, "value", 1) == 0
 
 
 def _is_true(predicate: Any) -> bool:
@@ -244,17 +240,10 @@ def _sequence(stmt: Any) -> list[Any]:
     return list(stmt.seq) if isinstance(stmt, tirx.SeqStmt) else [stmt]
 
 
-def _split_update(update: Any, value: Any) -> tuple[str, Any]:
-    """The combiner and the new term of `buffer[i] = combine(buffer[i], term)`."""
-    if type(value) in _COMBINERS:
-        for running, term in ((value.a, value.b), (value.b, value.a)):
-            if (
-                isinstance(running, tvm.ir.TensorLoad)
-                and running.source.same_as(update.buffer)
-                and tvm_ffi.structural_equal(running.indices, update.indices)
-            ):
-                return _COMBINERS[type(value)], term
-    raise NotLiftable("a reduction is not a sum, product, maximum or minimum")
+def _as_store(stmt: Any) -> tirx.BufferStore:
+    if not isinstance(stmt, tirx.BufferStore):
+        raise NotLiftable(f"its loops hold a statement of kind {type(stmt).__name__}")
+    return stmt
 
 
 def _fold_temporaries(stages: list[Stage], outputs: Sequence[Tensor]) -> list[Stage]:
@@ -278,4 +267,5 @@ def _fold_temporaries(stages: list[Stage], outputs: Sequence[Tensor]) -> list[St
 def _in_step(producer: Stage, reader: Stage) -> bool:
     uses = [use for use in reader.loads if use.tensor is producer.tensor]
     reads_in_place = all(use.indices == reader.indices for use in uses)
-    return reads_in_place and not (producer.reduction or reader.reduction)
+    is_scatter = reader.update or any(isinstance(x.body, Scatter) for x in (producer, reader))
+    return reads_in_place and not (producer.reduction or reader.reduction or is_scatter)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from itertools import starmap
+from typing import Any, NamedTuple
 
 import tvm
 from tvm import tirx
@@ -14,6 +15,7 @@ from relax_fuse.ir.node import find
 from relax_fuse.ir.value import (
     Const,
     Load,
+    Lookup,
     Op,
     Tensor,
     Value,
@@ -68,6 +70,13 @@ _APPROXIMATED = {"div", "exp", "sigmoid", "tanh", "erf"}
 
 class NotLiftable(Exception):
     """The function is not one of values at indices. The message says what stands in the way."""
+
+
+class Slice(NamedTuple):
+    """A buffer that is allocated within loops: `tensor` has one for each point of `outer`."""
+
+    tensor: Tensor
+    outer: tuple[Index, ...]
 
 
 def dtype_of(typed: Any) -> str:
@@ -145,6 +154,18 @@ class Expressions:
             raise NotLiftable(f"the extent {expr} is not plain arithmetic on sizes")
         return extent
 
+    def scalar(self, expr: Any) -> Index | Value:
+        return self.index(expr) or self.value(expr)
+
+    def condition(self, expr: Any) -> Value:
+        return cast(self._exact().value(expr), "bool")
+
+    def position(self, expr: Any, extent: Index) -> Index:
+        index = self.index(expr)
+        if index is None or not (index.free or within(index, extent)):
+            return lookup(self._exact().value(expr), extent)
+        return index
+
     def value(self, expr: Any) -> Value:
         if isinstance(expr, tvm.ir.TensorLoad):
             return cast(self._load(self.variable(expr.source), expr.indices), dtype_of(expr.ty))
@@ -166,9 +187,10 @@ class Expressions:
         if isinstance(expr, tirx.Not | tirx.BitwiseNot):
             return op("logical_not" if dtype == "bool" else "bit_not", self.value(expr.a))
         if isinstance(expr, tirx.Select):
-            return op(
-                "select", *map(self.value, (expr.condition, expr.true_value, expr.false_value))
-            )
+            test, *sides = map(self.value, (expr.condition, expr.true_value, expr.false_value))
+            # In CUDA it is a conditional operator, so functions rely on it to guard a read.
+            is_guard = not all(map(_is_inside, find(Load, sides)))
+            return branch(test, *sides) if is_guard else op("select", test, *sides)
         if isinstance(expr, tirx.Let):
             self.names[expr.var] = self.value(expr.value)
             return self.value(expr.body)
@@ -182,15 +204,11 @@ class Expressions:
     def _load(self, source: Any, indices: Sequence[Any]) -> Value:
         if isinstance(source, Const):
             return source
-        if not isinstance(source, Tensor):
+        tensor, outer = source if isinstance(source, Slice) else (source, ())
+        if not isinstance(tensor, Tensor):
             raise NotLiftable("it reads through a pointer")
-        positions = []
-        for expr, extent in zip(indices, source.shape, strict=True):
-            index = self.index(expr)
-            if index is None or not (index.free or within(index, extent)):
-                index = lookup(self._exact().value(expr), extent)
-            positions.append(index)
-        return gather(source, positions)
+        inner = zip(indices, tensor.shape[len(outer) :], strict=True)
+        return gather(tensor, [*outer, *starmap(self.position, inner)])
 
     def _compare(self, name: str, left: Any, right: Any) -> Value:
         a, b = self.index(left), self.index(right)
@@ -232,6 +250,11 @@ class Expressions:
         return cast(op(name, *wide), dtype)
 
 
+def _is_inside(read: Load) -> bool:
+    pairs = zip(read.indices, read.tensor.shape, strict=True)
+    return all(within(index, extent) and not find(Lookup, [index]) for index, extent in pairs)
+
+
 def _special_case(name: str, args: Sequence[Value]) -> Value | None:
     """Forms of one op that are quicker or more exact than what TVM spells."""
     x, last = args[0], args[-1]
@@ -263,9 +286,6 @@ class Symbols(Expressions):
             symbol, dtype = Symbol(var, is_extent=self._in_shape), dtype_of(var.ty)
             self.names[var] = symbol if dtype in _INDEX_TYPES else _from_bits(symbol, dtype)
         return self.names[var]
-
-    def scalar(self, expr: Any) -> Index | Value:
-        return self.index(expr) or self.value(expr)
 
     def declare_extents(self, variables: Sequence[Any]) -> None:
         """Says that these size some tensor, and so are never negative."""

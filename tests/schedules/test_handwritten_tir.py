@@ -1,0 +1,239 @@
+"""TIR that users write by hand gets as many threads as its meaning allows, and keeps its values."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+import tvm
+from support.graphs import module, uniform
+from tvm import relax, te, tirx
+from tvm.script import tirx as T
+
+import relax_fuse
+from relax_fuse.testing import assert_fused
+
+rows, ids = partial(T.Buffer, (12, 64), "float32"), partial(T.Buffer, (12,), "int32")
+ROWS = uniform(12, 64)
+SHUFFLED = np.random.default_rng(0).permutation(12).astype("int32")
+REPEATED = np.array([3, 3, 0, -1, 7, 3, 0, -1, 11, 2, 2, 5], "int32")
+
+
+def calling(func, *inputs, in_place=False, then=lambda y: y):
+    """With `in_place`, the first input is what it writes. Otherwise the last parameter is."""
+
+    def build(*args):
+        var = relax.BlockBuilder.current().add_func(func, "by_hand")
+        if in_place:
+            return then(relax.op.call_tir_inplace(var, relax.Tuple(args), [0], args[0].ty))
+        result = func.params[-1]
+        shape = [int(extent) for extent in result.shape]
+        return then(relax.call_tir(var, args, relax.TensorType(shape, result.dtype)))
+
+    return module(build, *inputs)
+
+
+def ran(func, *inputs, device, **options):
+    """Its result, and its kernels."""
+    mod = calling(func, *inputs, **options)
+    return relax_fuse.run(mod, inputs, device=device), relax_fuse.explain(mod).kernels
+
+
+def kinds(kernels):
+    return [kernel.kind for kernel in kernels]
+
+
+@T.prim_func(private=True, s_tir=True)
+def send_rows(x: rows(), to: ids(), out: rows()):
+    for i, j in T.grid(12, 64):
+        with T.sblock("send"):
+            vi, vj = T.axis.remap("SS", [i, j])
+            out[to[vi], vj] = x[vi, vj]
+
+
+@T.prim_func(private=True, s_tir=True)
+def write_rows(cache: rows(), new: T.handle, slots: T.handle):
+    n = T.int64()
+    x, to = T.match_buffer(new, (n, 64), "float32"), T.match_buffer(slots, (n,), "int32")
+    for i, j in T.grid(n, 64):
+        if to[i] != -1:
+            slot: T.int32 = to[i]
+            cache[slot, j] = x[i, j]
+
+
+@T.prim_func(private=True, s_tir=True)
+def add_rows(x: rows(), to: ids(), out: rows()):
+    for i, j in T.grid(12, 64):
+        out[i, j] = T.float32(1)
+    for i, j in T.grid(12, 64):
+        out[to[i], j] += x[i, j]
+
+
+@T.prim_func(private=True, s_tir=True)
+def plain_sum(x: rows(), out: T.Buffer((12,), "float32")):
+    for i in range(12):
+        total = T.alloc_buffer((1,), "float32", scope="local")
+        total[0] = T.float32(0)
+        for j in range(64):
+            total[0] += x[i, j] * x[i, j]
+        out[i] = T.sqrt(total[0])
+
+
+@T.prim_func(private=True, s_tir=True)
+def shifted(x: rows(), out: rows()):
+    for i, j in T.grid(12, 64):
+        out[i, j] = T.Select(i > 0, x[i - 1, j], T.float32(0))
+
+
+class TestLifted:
+    def test_a_scatter_fuses_into_its_reader(self, device):
+        mod = calling(send_rows, ROWS, SHUFFLED, then=lambda y: relax.op.sum(y, 1))
+        assert_fused(mod, [ROWS, SHUFFLED], kernels=["scatter", "row"], device=device, aim=0)
+
+    @pytest.mark.parametrize("count", [12, 36])
+    def test_the_last_write_to_a_row_wins(self, count, device):
+        cache, new, slots = uniform(12, 64, seed=1), uniform(count, 64), np.resize(REPEATED, count)
+        expected = cache.copy()
+        for row, slot in zip(new, slots, strict=True):
+            expected[slot] = expected[slot] if slot == -1 else row
+        result, kernels = ran(write_rows, cache, new, slots, device=device, in_place=True)
+        np.testing.assert_array_equal(result, expected)
+        assert "tvm" not in kinds(kernels)
+
+    def test_rows_are_added_atomically(self, device):
+        result, kernels = ran(add_rows, ROWS, REPEATED, device=device)
+        np.add.at(expected := np.ones_like(ROWS), REPEATED, ROWS)
+        np.testing.assert_allclose(result, expected, atol=1e-6)
+        assert kinds(kernels) == ["scatter"]
+
+    def test_a_sum_in_plain_loops(self, device):
+        assert_fused(calling(plain_sum, ROWS), kernels=["row"], device=device, aim=0)
+
+    def test_a_select_guards_its_read(self, device):
+        result, kernels = ran(shifted, ROWS, device=device)
+        np.testing.assert_array_equal(result, np.pad(ROWS, ((1, 0), (0, 0)))[:-1])
+        assert kinds(kernels) == ["pointwise"]
+
+
+@T.prim_func(private=True, s_tir=True)
+def down_columns(x: rows(), out: rows()):
+    for i, j in T.grid(12, 64):
+        with T.sblock("declared_spatial_all_the_same"):
+            vi, vj = T.axis.remap("SS", [i, j])
+            out[vi, vj] = x[vi, vj] + T.if_then_else(vi > 0, out[vi - 1, vj], T.float32(0))
+
+
+@T.prim_func(private=True, s_tir=True)
+def two_statements(x: rows(), out: rows()):
+    """Each would lift if it had the loops to itself."""
+    seen = T.sblock_alloc_buffer((12, 64), "float32")
+    for i, j in T.grid(12, 64):
+        seen[i, j] = T.float32(0)
+    for i, j in T.grid(12, 64):
+        seen[i, j] = x[i, j]
+        out[i, j] = seen[11 - i, j]
+
+
+@T.prim_func(private=True, s_tir=True)
+def recurrence(x: rows(), out: rows()):
+    for i, j in T.grid(12, 64):
+        out[i, j] = x[i, j] + T.if_then_else(i > 0, out[i - 1, 63 - j], T.float32(0))
+
+
+@T.prim_func(private=True, s_tir=True)
+def tiled(x: rows(), out: T.Buffer((768,), "float32")):
+    for i, j in T.grid(12, 64):
+        out[i * 64 + j] = x[i, j]
+
+
+@T.prim_func(private=True, s_tir=True)
+def overlapping(x: rows(), out: T.Buffer((75,), "float32")):
+    for i, j in T.grid(12, 64):
+        out[i + j] = x[i, j]
+
+
+@T.prim_func(private=True, s_tir=True)
+def running_peak(x: rows(), out: rows()):
+    peak = T.sblock_alloc_buffer((1,), "float32")
+    for i in T.thread_binding(12, thread="blockIdx.x"):
+        peak[0] = x[i, 0]
+        for j in range(64):
+            peak[0] = T.max(peak[0], x[i, j])
+            out[i, j] = peak[0]
+
+
+@T.prim_func(private=True, s_tir=True)
+def running_total(x: rows(), out: rows()):
+    total = T.sblock_alloc_buffer((1,), "float32", scope="local")
+    for i, j in T.grid(12, 64):
+        total[0] = x[i, j] + T.if_then_else(i + j > 0, total[0], T.float32(0))
+        out[i, j] = total[0]
+
+
+@T.prim_func(private=True, s_tir=True)
+def blocks_only(x: rows(), out: rows()):
+    for i in T.thread_binding(12, thread="blockIdx.y"):
+        with T.sblock("row"):
+            vi = T.axis.spatial(12, i)
+            for j in range(64):
+                out[vi, 63 - j] = x[vi, j]
+
+
+def recurred(x):
+    out = x.copy()
+    for i in range(1, 12):
+        out[i] += out[i - 1, ::-1]
+    return out
+
+
+NOT_LIFTED = {
+    "down_columns": (down_columns, np.cumsum(ROWS, 0), "a thread for each j; an iteration over i"),
+    "two_statements": (two_statements, ROWS[::-1] * (np.arange(12) > 5)[:, None], "each j; an"),
+    "recurrence": (recurrence, recurred(ROWS), "launched for each i, as an iteration over i may"),
+    "tiled": (tiled, ROWS.ravel(), "a thread for each i, j"),
+    "overlapping": (overlapping, np.r_[ROWS[:, 0], ROWS[-1, 1:]], "launched for each i, as two"),
+    "running_peak": (running_peak, np.maximum.accumulate(ROWS, 1), "a thread for each i"),
+    "running_total": (running_total, np.cumsum(ROWS).reshape(12, 64), "on one thread, as an"),
+    "blocks_only": (blocks_only, ROWS[:, ::-1], "a thread for each i, j"),
+}
+
+
+@pytest.mark.parametrize("name", NOT_LIFTED)
+def test_independent_loops_get_threads_and_the_others_a_reason(name, device):
+    func, expected, note = NOT_LIFTED[name]
+    report = relax_fuse.explain(mod := calling(func, ROWS))
+    assert note in str(report)
+    assert bool(report.kernels[0].serial) == (name == "running_total")
+    np.testing.assert_allclose(relax_fuse.run(mod, [ROWS], device=device), expected, atol=1e-4)
+
+
+def test_a_public_function_keeps_what_it_does_not_write():
+    mod = tvm.IRModule({"send": send_rows.with_attr("global_symbol", "send")})
+    (kernel,) = relax_fuse.explain(mod).others
+    assert (kernel.kind, kernel.schedules) == ("tvm", ("a thread for each i, j",))
+
+
+def test_a_reduction_that_we_cannot_lift_goes_to_dlight(device):
+    def bits_set(x):
+        k = te.reduce_axis((0, 300))
+        return te.compute((3,), lambda i: te.sum(tirx.popcount(x[i, k]), axis=k))
+
+    x = np.arange(900, dtype="uint32").reshape(3, 300)
+    mod = module(lambda x: relax.BlockBuilder.current().emit_te(bits_set, x), x)
+    (kernel,) = relax_fuse.explain(mod).kernels
+    assert kernel.schedules[-1].startswith("dlight's") and not kernel.serial
+    expected = np.unpackbits(x.view("uint8"), axis=1).sum(1)
+    np.testing.assert_array_equal(relax_fuse.run(mod, [x], device=device), expected)
+
+
+def test_a_schedule_that_the_guard_refuses_is_not_taken(device):
+    """dlight's GEMV stores past a number of rows that is no multiple of 16."""
+
+    def counted(w, x):
+        k = te.reduce_axis((0, 64))
+        return te.compute((20,), lambda i: te.sum(tirx.popcount(w[i, k]) * x[k], axis=k))
+
+    w, x = np.arange(1280, dtype="uint32").reshape(20, 64), np.arange(64, dtype="uint32")
+    mod = module(lambda *args: relax.BlockBuilder.current().emit_te(counted, *args), w, x)
+    assert "the guard refused dlight's GEMV: stores to [2" in str(relax_fuse.explain(mod))
+    bits = np.unpackbits(w.view("uint8")).reshape(20, 64, 32).sum(-1)
+    np.testing.assert_array_equal(relax_fuse.run(mod, [w, x], device=device), bits @ x)
