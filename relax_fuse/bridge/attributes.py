@@ -7,6 +7,8 @@ KIND_ATTRIBUTE, SCHEDULES_ATTRIBUTE = "relax_fuse.kind", "relax_fuse.schedules"
 OPS_ATTRIBUTE, SAVED_ATTRIBUTE = "relax_fuse.ops", "relax_fuse.bytes_saved"
 #: On a generated PrimFunc: the positions of the inputs that it writes in place, if there are any.
 OVERWRITES_ATTRIBUTE = "relax_fuse.overwrites"
+#: On a generated PrimFunc: the position of each result that has an axis moved last, and that axis.
+MOVED_AXES_ATTRIBUTE = "relax_fuse.moved_axes"
 #: On a Relax function: for each refusal, its reason and then its ops.
 DECLINED_ATTRIBUTE = "relax_fuse.declined"
 

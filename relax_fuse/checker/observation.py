@@ -13,7 +13,7 @@ import tvm
 import tvm_ffi
 from tvm import relax
 
-from relax_fuse.bridge.attributes import OVERWRITES_ATTRIBUTE
+from relax_fuse.bridge.attributes import MOVED_AXES_ATTRIBUTE, OVERWRITES_ATTRIBUTE
 
 _ALLOCATION = "vm.builtin.alloc_tensor"
 # Beside a new result, an operand with more bytes is taken not to change, unless its kernel says so.
@@ -79,6 +79,7 @@ class Observer:
         self._overwrites = {
             name: f.attrs.get(OVERWRITES_ATTRIBUTE, ()) for name, f in named.items()
         }
+        self._moved = {name: f.attrs.get(MOVED_AXES_ATTRIBUTE, ()) for name, f in named.items()}
         self._copies = copies
         # Keys keep their objects alive, so no address is taken for an earlier object's.
         self._memories: dict[Any, _Memory] = {}
@@ -130,6 +131,11 @@ class Observer:
             return
         if written := [number for x in targets if (number := self._record(x)) is not None]:
             self.observation.calls.append(Invocation(name, tuple(read), tuple(written)))
+        # What a kernel says of its layouts is only a hint: with a wrong one, no value would fit.
+        contents = self.observation.contents
+        for at, axis in self._moved.get(name, ()):
+            if (number := self._memories[arguments[int(at)]].number) in written:
+                contents[number] = np.moveaxis(contents[number], -1, int(axis)).copy()
 
     def _is_new(self, result: Any, given: dict[Any, _Memory]) -> bool:
         """False for another view of all of some operand, which then shares its memory."""

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from tvm import relax, tirx
 
 from relax_fuse.bridge.attributes import (
+    MOVED_AXES_ATTRIBUTE,
     OPS_ATTRIBUTE,
     OVERWRITES_ATTRIBUTE,
     SAVED_ATTRIBUTE,
@@ -104,6 +105,9 @@ def call_kernel(
     }
     if fresh != outputs:
         attrs[OVERWRITES_ATTRIBUTE] = [at for at in places if at >= 0]
+    placed = enumerate(fresh, len(params) - len(fresh))
+    if moved := [[at, x.rearranges[1]] for at, x in placed if x.rearranges]:
+        attrs[MOVED_AXES_ATTRIBUTE] = moved
     func = prim_func(kernel, params, {**buffers, **own}).with_attrs(attrs)
     global_var = builder.add_func(func, kernel.name)
     arguments = [*inputs.values(), *map(passed_as, scalars)]

@@ -24,6 +24,7 @@ from .chains import stream_chains
 from .cost import chain_costs
 from .group import Group
 from .index_checks import with_checks, without_unused_checks
+from .layouts import channels_last
 from .overwrites import Overwrites, readers_first
 from .padding import mark_padding
 from .policy import Policy
@@ -32,7 +33,7 @@ from .refusal import Refusal
 from .scatter_add import join_scatter_adds
 from .split import split_long_reductions
 from .summaries import with_summaries
-from .views import fold_views
+from .views import fold_views, live_stages
 
 #: How many of a tensor's readers are tried as a host for the others, to keep planning linear.
 _MERGE_CANDIDATES = 4
@@ -73,6 +74,9 @@ def group_stages(
     stages = readers_first(stages) if written else stages
     needed = {*needed, *aliases.values()}
     stages, refusals = stream_chains(stages, needed, abilities)
+    stages, copies = channels_last(stages, needed, abilities.hardware)
+    stages = live_stages(stages, needed | copies)
+    needed |= copies
     stages, partials = split_long_reductions(stages, abilities.hardware)
     planner = _Planner(stages, needed, partials, abilities)
     kernels = [group.kernel() for group in planner.launch_order()]

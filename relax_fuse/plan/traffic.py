@@ -19,6 +19,7 @@ def with_bytes_saved(stages: Sequence[Stage], kernels: Sequence[Kernel]) -> list
     """
     results = {stage.ops[0]: stage for stage in stages}
     stored = {tensor for kernel in kernels for tensor in kernel.outputs}
+    stored |= {tensor.rearranges[0] for tensor in stored if tensor.rearranges}
     # A stored reshape is the buffer of what it reshapes.
     for stage in reversed(stages):
         if stage.tensor in stored and _is_reshape(stage):

@@ -1,0 +1,67 @@
+"""Convolutions read whole vectors of channels, and keep them last from layer to layer."""
+
+import pytest
+import tvm
+from support.graphs import bind, module
+from support.layers import nn, op
+from support.targets import target_for
+from tvm import relax
+
+import relax_fuse
+from relax_fuse.plan import layouts
+from relax_fuse.testing import assert_fused
+
+
+@pytest.fixture(autouse=True)
+def _at_any_size(monkeypatch):
+    monkeypatch.setattr(layouts, "_FEWEST_TERMS", 1)
+
+
+def f16(*shape):
+    return shape, "float16"
+
+
+def fused(mod, device, arch="sm_90a"):
+    kernels = assert_fused(mod, device=device, target=target_for(arch, device)).kernels
+    products = [x.schedules[-1] for x in kernels if x.kind == "gemm"]
+    assert products and not any("computed" in schedule for schedule in products)
+    return [kernel.kind for kernel in kernels]
+
+
+@pytest.mark.parametrize(
+    ("convolve", "data", "weights"),
+    [
+        (lambda x, w: nn.conv2d(x, w, strides=2, padding=2), (2, 3, 11, 11), (24, 3, 5, 5)),
+        (lambda x, w: nn.conv1d(x, w, dilation=2, groups=2), ("b", 16, 30), (48, 8, 3)),
+        (lambda x, w: nn.conv3d(x, w, padding=1), (1, 8, 3, 4, 5), (24, 8, 3, 3, 3)),
+        (lambda x, w: nn.conv2d_transpose(x, w, strides=2), (2, 8, 5, 4), (8, 24, 3, 3)),
+    ],
+    ids=["three channels", "grouped and dilated", "volumes", "transposed"],
+)
+def test_operands_from_outside_are_copied_with_channels_last(device, convolve, data, weights):
+    assert fused(module(convolve, f16(*data), f16(*weights)), device)[-1] == "gemm"
+
+
+def block(x, first, second, third, scale=1.0):
+    x = bind(nn.max_pool2d(nn.relu(nn.conv2d(x, first)), 3, 2, 1))
+    y = nn.relu(nn.conv2d(x, second, padding=1)) * relax.const(scale, "float16")
+    return op.mean(nn.relu(nn.conv2d(y, third) + x), [2, 3])
+
+
+BLOCK = f16(2, 8, 8, 8), f16(24, 8, 1, 1), f16(32, 24, 3, 3), f16(24, 32, 1, 1)
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_80"])
+def test_nothing_is_transposed_between_layers(device, arch):
+    kinds = fused(module(block, *BLOCK), device, arch)
+    assert sorted(kinds) == ["gemm", "gemm", "gemm", "pointwise", "row", "row"]
+
+
+def test_the_checker_follows_such_tensors_to_the_first_wrong_one(device):
+    wrong = module(lambda *operands: block(*operands, scale=1.02), *BLOCK)
+
+    ours = relax_fuse.get_pipeline(target := target_for("sm_90a", device))
+    pipeline = tvm.transform.module_pass(lambda *_: ours(wrong), opt_level=0)
+    options = {"device": device, "target": target, "isolate": False, "quiet": True}
+    result = relax_fuse.check(module(block, *BLOCK), pipeline=pipeline, **options)
+    assert not result.ok and "first wrong kernel: fused_conv2d_relu_multiply" in str(result)
