@@ -16,8 +16,8 @@ from torch._decomp import decomposition_table, get_decompositions
 from torch._decomp.decompositions import upsample_compute_output_size
 from torch._prims_common import suggest_memory_format
 
+from . import fast_paths, searches
 from .attention import MATH, OVERLOADS, in_place_of_math
-from .fast_paths import DECOMPOSITIONS
 from .fixed_point import in_fixed_point
 from .grids import grid_sample
 
@@ -35,7 +35,8 @@ def decompositions() -> dict[Any, Any]:
     for overload in list(table.keys()):
         if overload.__name__ in OVERLOADS or overload is aten.select_scatter.default:
             del table[overload]
-    table.update({**get_decompositions(_DECOMPOSED), **DECOMPOSITIONS, **_COMPOSITES})
+    table.update({**get_decompositions(_DECOMPOSED), **_COMPOSITES})
+    table.update({**fast_paths.DECOMPOSITIONS, **searches.DECOMPOSITIONS})
     table.update(dict.fromkeys((aten.max_unpool2d.default, aten.max_unpool3d.default), _max_unpool))
     table.update(dict.fromkeys(_GRID_SAMPLERS, grid_sample))
     table[aten._assert_async.default] = _assert_async

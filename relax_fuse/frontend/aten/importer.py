@@ -31,6 +31,7 @@ from . import (  # noqa: F401  They fill CONVERTERS.
     products,
     reductions,
     scalars,
+    scatters,
     strided,
     token_attention,
     views,

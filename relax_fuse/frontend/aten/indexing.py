@@ -39,7 +39,7 @@ def _has_boolean_index(node: Any) -> str | None:
     return "a boolean index gives a shape that depends on data"
 
 
-def _to_front(rank: int, axes: Sequence[int]) -> list[int]:
+def to_front(rank: int, axes: Sequence[int]) -> list[int]:
     return [*axes, *(axis for axis in range(rank) if axis not in axes)]
 
 
@@ -59,10 +59,10 @@ def _index(op: AtenOp, x: Any, indices: Sequence[Any]) -> relax.Expr:
     if len(axes) == 1:
         return R.take(x, indices[axes[0]], axes[0])
     chosen = _broadcast(op, [op.cast(indices[axis], "int64") for axis in axes])
-    result = op.emit(R.index_tensor(permute(op, x, _to_front(x.ty.ndim, axes)), chosen))
+    result = op.emit(R.index_tensor(permute(op, x, to_front(x.ty.ndim, axes)), chosen))
     # As in NumPy, the new axes take the place of adjacent indexed ones, and otherwise come first.
     rank, before = chosen[0].ty.ndim, axes[0] if _are_adjacent(axes) else 0
-    return permute(op, result, _to_front(result.ty.ndim, range(rank, rank + before)))
+    return permute(op, result, to_front(result.ty.ndim, range(rank, rank + before)))
 
 
 @converts("index_put.default", unless=_has_boolean_index)
@@ -78,7 +78,7 @@ def _index_put(
 
     axes = _indexed_axes(indices)
     chosen = _broadcast(op, [op.cast(indices[axis], "int64") for axis in axes])
-    order = _to_front(x.ty.ndim, axes)
+    order = to_front(x.ty.ndim, axes)
     x = permute(op, x, order)
     entries, rest = shape_of(chosen[0]), shape_of(x)[len(axes) :]
     before = axes[0] if _are_adjacent(axes) else 0
@@ -86,7 +86,7 @@ def _index_put(
     if (spare := values.ty.ndim - len(shape)) > 0:
         values = R.squeeze(values, list(range(spare)))
     values = op.emit(R.broadcast_to(values, shape))
-    values = permute(op, values, _to_front(values.ty.ndim, range(before, before + len(entries))))
+    values = permute(op, values, to_front(values.ty.ndim, range(before, before + len(entries))))
     places = R.concat([R.expand_dims(index, -1) for index in chosen], -1)
     result = op.emit(R.scatter_nd(x, places, values, "add" if accumulate else "update"))
     return permute(op, result, [order.index(axis) for axis in range(len(order))])
@@ -109,20 +109,25 @@ def _gather(op: AtenOp, x: Any, dim: int, index: Any, sparse_grad: bool = False)
     return R.gather_elements(x, index, dim % x.ty.ndim)
 
 
-@converts("scatter.src", "scatter.value", "scatter_add.default")
-def _scatter(op: AtenOp, x: Any, dim: int, index: Any, source: Any) -> relax.Expr:
-    if 0 in shape_of(index):
-        return x
-    x, index = op.with_axis(x), op.with_axis(index)
+def along_axis(op: AtenOp, x: Any, dim: int, index: Any, source: Any) -> tuple[Any, int, Any, Any]:
+    """A scatter's operands, each with an axis, and the source cut to the shape of the index."""
+    x, index, source = map(op.with_axis, (x, index, source))
     dim %= x.ty.ndim
-    if name_of(op.node) == "scatter.value":
-        source = op.emit(R.broadcast_to(op.scalar(source), shape_of(index)))
-    source = op.with_axis(source)
     _require_within(op, index, x, but=dim)
     _require_within(op, index, source)
     for axis, (length, extent) in enumerate(zip(shape_of(index), shape_of(source), strict=True)):
         if not are_equal(length, extent):
             source = op.emit(cut(source, axis, 0, length))
+    return x, dim, index, source
+
+
+@converts("scatter.src", "scatter.value", "scatter_add.default")
+def _scatter(op: AtenOp, x: Any, dim: int, index: Any, source: Any) -> relax.Expr:
+    if 0 in shape_of(index):
+        return x
+    if name_of(op.node) == "scatter.value":
+        source = op.emit(R.broadcast_to(op.scalar(source), shape_of(op.with_axis(index))))
+    x, dim, index, source = along_axis(op, x, dim, index, source)
     if name_of(op.node) == "scatter_add.default":
         return R.scatter_elements(_summable(op, x), index, _summable(op, source), dim, "add")
     return R.scatter_elements(x, index, source, dim, "update")
