@@ -77,14 +77,14 @@ def norm(d: Draft, x: relax.Var) -> None:
 
 
 @move(0.7)
-def _scan(d: Draft, x: relax.Var) -> None:
+def scan(d: Draft, x: relax.Var) -> None:
     require(dtype(x) != "bool" and dtype(x) not in FP8)
     axis = None if d.chance(0.1) else d.spelled(d.axis(x), len(shape(x)))
     d.emit(d.pick(op.cumsum, op.cumsum, op.cumprod)(x, axis, exclusive=d.chance(0.3)))
 
 
 @move(0.7)
-def _sort(d: Draft, x: relax.Var) -> None:
+def sort(d: Draft, x: relax.Var) -> None:
     """Some rows are made long enough for a selection, or for radix passes."""
     require(dtype(x) != "bool" and d.elements(shape(x)))
     if d.chance(0.3) and is_static(*shape(x)):

@@ -60,7 +60,7 @@ def _begin(d: Draft) -> None:
         d.most_elements = 6 * length
         d.param(d.pick(extents, extents[::-1]), d.dtype())
         rows = (contractions.reduction, contractions.norm, contractions.normalise_by_hand)
-        _step(d, dict.fromkeys(rows, 1))
+        _step(d, {**dict.fromkeys(rows, 1), contractions.scan: 0.5, contractions.sort: 0.5})
     elif how < 0.22:
         # Schedules treat an extent of 1 apart, and then meet an epilogue that they did not expect.
         d.param((d.pick(1, d.extent()), d.pick(1, d.extent())), d.pick("float32", "float16"))
