@@ -247,6 +247,12 @@ def test_an_empty_row_has_no_top_k():
     assert not np.any(build(mod, device="emulator", out_of_range="clamp")(x))
 
 
+@pytest.mark.parametrize("ordering", [op.sort, op.cumsum])
+def test_an_axis_that_is_not_there_is_refused(ordering):
+    with pytest.raises(UsageError, match="has no axis 2"):
+        relax_fuse.explain(module(lambda x: ordering(x, 2), ((2, 3), "int8")))
+
+
 def test_a_row_too_long_to_count_is_refused():
     with pytest.raises(UsageError, match="sort takes rows of 1 to 2,147,483,647 elements"):
         relax_fuse.explain(module(op.sort, ((2**31,), "int8")))

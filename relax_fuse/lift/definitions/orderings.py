@@ -36,7 +36,10 @@ Body = Callable[[Indices], Value]
 
 
 def _axis(call: Definition) -> int:
-    return int(call.attrs.axis) % max(len(call.args[0].shape), 1)
+    axis, rank = int(call.attrs.axis), max(len(call.args[0].shape), 1)
+    if not -rank <= axis < rank:
+        raise call.refusal(f"has no axis {axis}")
+    return axis % rank
 
 
 def _row_axis(call: Definition, length: Index) -> Var:
