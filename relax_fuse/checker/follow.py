@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from .compare import outside
+from .compare import outside, vague
 from .matching import Context, Match, Matcher, Reading
 from .observation import Invocation, Observation
 from .reference import Bounded, Replay, Trace
@@ -130,7 +130,8 @@ class _Follower:
         suspicions = self._suspicions(call, fit.context if fit else first, fit is not None)
         for context in () if is_settled else suspicions:
             rival = search(context, fit.value if fit else target, fit is None)
-            if rival and (fit is None or rival.distance < fit.distance):
+            is_better = rival and (fit is None or rival.distance < fit.distance)
+            if rival and is_better and not self._is_refuted(rival):
                 fit = rival
         if fit and self._found.fault is None:
             faults = (fault for fault in fit.faults if self._matters(fault, fit))
@@ -217,6 +218,25 @@ class _Follower:
     def _unlikeliness(self, miss: Match) -> tuple[Any, ...]:
         """Where distance cannot tell, a kernel is taken to compute all that it can."""
         return miss.distance, not miss.is_direct, -self._trace.steps.place(miss.value)
+
+    def _is_refuted(self, reader: Match) -> bool:
+        """Whether the outputs are right, and not what they would be if `reader` were its value.
+
+        The sum of two scratch tensors fits any sum in the graph, if both are taken to be wrong.
+        """
+        steps, settled = self._trace.steps, self._matcher.settled
+        if self._matcher.samples or steps.communicates:
+            return False
+        supposed = stored(reader.array.reshape(reader.value.shape))
+        sound, suspect = Replay(steps, settled), Replay(steps, {**settled, reader.value: supposed})
+        is_refuted = False
+        for number, values in self._wanted.items():
+            for x in values:
+                got, right = self._seen.contents[number].reshape(x.shape), sound.bounds(x)
+                if outside(got, right).any():
+                    return False
+                is_refuted |= bool(np.any(outside(got, suspect.bounds(x)) & ~vague(right)))
+        return is_refuted
 
     def _matters(self, fault: Match, reader: Match) -> bool:
         """Whether a tensor's wrong elements count. A kernel may skip those that nothing needs."""

@@ -2,14 +2,16 @@
 
 import numpy as np
 import pytest
-from support.graphs import bind, module
+from support.graphs import bind, module, uniform
 from tvm import relax
 from tvm.relax import op
 
 from relax_fuse import check
 from relax_fuse.checker.compare import compare, vague
+from relax_fuse.checker.follow import follow
 from relax_fuse.checker.inputs import make_inputs
-from relax_fuse.checker.reference import Bounded, enclose
+from relax_fuse.checker.observation import Invocation, Observation
+from relax_fuse.checker.reference import Bounded, Trace, enclose
 from relax_fuse.checker.result import NEVER_FINITE, SECOND_TRY
 from relax_fuse.checker.trials import aimed_trials, trials_for
 
@@ -82,3 +84,16 @@ def test_wide_bounds_do_not_matter_to_the_very_value_of_the_reference():
     assert compare(value, expected)[0].undecided == 0
     (other,) = compare(value * np.float32(1.01), expected)
     assert other.ok and other.undecided == 4
+
+
+@pytest.mark.parametrize("is_made_good", [True, False])
+def test_scratch_that_looks_like_a_wrong_value_is_cleared_by_right_outputs(is_made_good):
+    x = uniform(8, 32)
+    mod = module(lambda x: op.cumsum(op.exp(x) + x, 1), x)
+    first = np.exp(x) * np.float32(1.05)
+    second = first + x
+    result = np.cumsum(np.exp(x) + x if is_made_good else second, 1)
+    calls = [Invocation(f"k{n}", (0, n), (n + 1,)) for n in range(3)]
+    seen = Observation(calls, {1: first, 2: second, 3: result}, (3,))
+    fault = follow(Trace(mod, [x]), seen).fault
+    assert fault is None if is_made_good else fault.kernel == "k0"
