@@ -21,13 +21,14 @@ from relax_fuse.emit.tiling import Position, position
 from relax_fuse.ir import dtypes
 from relax_fuse.ir.axes import estimate, power_of_two_at_least
 from relax_fuse.ir.index import ONE, ZERO, Axis, Index, Role, Var, as_index, ceil_div
-from relax_fuse.ir.node import Node, Rewriter, find, postorder, substitute
+from relax_fuse.ir.node import Node, Rewriter, find, substitute
 from relax_fuse.ir.peaks import AgainstPeak
 from relax_fuse.ir.value import TRUE, Op, Reduce, Value, before_widening, const, less, op
 from relax_fuse.kinds.kernel import Kernel, Store
 from relax_fuse.target.options import Options
 
 from .layout import Layout, choose_layout, column_lanes, held_vectors, row_start, runs_across
+from .rounds import followers_of_peaks, rounds_of
 
 #: Symbolic rows up to these lengths get a kernel that keeps them in registers.
 _SYMBOLIC_LENGTHS = (256, 1024, 4096)
@@ -115,7 +116,9 @@ class _RowWriter:
         if not layout.is_across:
             self._row_lane = emitter.unroll("row_lane", layout.row_lanes, lanes=True)
         first = position(block * layout.teams + team, ZERO, 1, row.extent).index
-        self._columns = {x: self._cover(x, at, first) for at, x in enumerate(columns)}
+        self._columns: dict[Var, _Columns] = {
+            x: self._cover(x, at, first) for at, x in enumerate(columns)
+        }
         if layout.is_across:
             self._row_lane = emitter.unroll("row_lane", layout.row_lanes, lanes=True)
         self._row = position(
@@ -125,11 +128,7 @@ class _RowWriter:
         self._place = Rewriter({row: self._row.index, **mapping})
         ends = {column: x.ends.at.index for column, x in self._columns.items() if x.ends}
         self._place_ends = Rewriter({row: self._row.index, **ends})
-        leave_to_owners(
-            self._place,
-            kernel.stores,
-            lambda s: self._is_mine(self._columns.get(self._column_of(s))),
-        )
+        leave_to_owners(self._place, kernel.stores, lambda s: self._is_mine(self._cover_of(s)))
 
     @property
     def holds_rows(self) -> bool:
@@ -138,13 +137,12 @@ class _RowWriter:
     def write(self) -> None:
         with self._emitter.checks_last():
             streamed = [column for column, cover in self._columns.items() if cover.step]
-            followers = _followers(self._kernel, streamed)
-            for reductions in _rounds(self._kernel, followers):
+            followers = followers_of_peaks(self._kernel, streamed)
+            for reductions in rounds_of(self._kernel, followers):
                 self._reduce(reductions, [x for x in followers if x.peak in reductions])
-            for column in (*self._columns, None):
-                stores = [s for s in self._kernel.stores if self._column_of(s) is column]
-                if stores:
-                    self._store(stores, column)
+            for cover in (*self._columns.values(), None):
+                if stores := [s for s in self._kernel.stores if self._cover_of(s) is cover]:
+                    self._store(stores, cover)
 
     def _cover(self, column: Var, number: int, row: Index) -> _Columns:
         layout, emitter, extent = self._layout, self._emitter, column.extent
@@ -182,8 +180,8 @@ class _RowWriter:
         ends = [(cover.ends, self._place_ends)] if cover and cover.ends else []
         return [*ends, (cover, self._place)]
 
-    def _column_of(self, store: Store) -> Var | None:
-        return next((column for column in self._columns if column in store.free), None)
+    def _cover_of(self, store: Store) -> _Columns | None:
+        return next((x for column, x in self._columns.items() if column in store.free), None)
 
     @contextmanager
     def _sweep(self, cover: _Columns | None, roots: Sequence[Node]) -> Iterator[None]:
@@ -317,33 +315,9 @@ class _RowWriter:
         is_mine = cover.at.live if cover else less(self._member, ONE)
         return op("logical_and", self._row.live, is_mine)
 
-    def _store(self, stores: Sequence[Store], column: Var | None) -> None:
-        for cover, place in self._pieces(self._columns.get(column)):
+    def _store(self, stores: Sequence[Store], whole: _Columns | None) -> None:
+        for cover, place in self._pieces(whole):
             placed = [(s.tensor, place(s.offset), place(s.value)) for s in stores]
             with self._sweep(cover, [node for store in placed for node in store[1:]]):
                 for tensor, offset, value in placed:
                     self._emitter.store(tensor, offset, value, self._is_mine(cover))
-
-
-def _followers(kernel: Kernel, columns: Sequence[Var]) -> list[AgainstPeak]:
-    """The reductions over `columns` that can be made in the same pass as their peaks."""
-    found = []
-    for reduction in (x for x in kernel.reductions if x.axis in columns):
-        peaks = find(Reduce, [reduction.body])[-1:]
-        for peak in (x for x in peaks if x.axis is reduction.axis):
-            if all(x.reduction is not peak for x in found):
-                found += filter(None, [AgainstPeak.match(reduction, peak.body, peak, peak.combine)])
-    return found
-
-
-def _rounds(kernel: Kernel, followers: Sequence[AgainstPeak]) -> list[list[Reduce]]:
-    """The other row reductions, gathered by axis and by how many they must wait for."""
-    depth: dict[Node, int] = {}
-    rounds: dict[tuple[int, Var], list[Reduce]] = {}
-    following = {follower.reduction for follower in followers}
-    for node in postorder(kernel.roots):
-        depth[node] = max((depth[child] for child in node.children), default=0)
-        if isinstance(node, Reduce) and node.axis.role is Role.COLUMN and node not in following:
-            depth[node] += 1
-            rounds.setdefault((depth[node], node.axis), []).append(node)
-    return [rounds[key] for key in sorted(rounds, key=lambda key: key[0])]
