@@ -12,6 +12,7 @@ from tvm.relax.backend.cuda import pipeline as stock
 from tvm.s_tir.dlight.base import ScheduleRule
 from tvm.target import Target
 
+from .errors import UsageError
 from .target.options import resolve_target
 from .threads import compiling
 from .transform import (
@@ -24,6 +25,8 @@ from .transform import (
     ServeKVCache,
 )
 from .transform.cached import run_cached
+from .transform.cuda_graphs import CaptureGraphs, is_asked_for
+from .transform.graph_staging import StageForGraphs
 from .transform.repairs.size_classes import RoundUpStorage
 from .transform.repairs.unstated_bounds import HideUnstatedBounds
 from .transform.require_shapes import RequireShapes
@@ -53,20 +56,23 @@ def legalize_passes(
     ]
 
 
-def lowering_passes(target: Target) -> list[Pass]:
+def lowering_passes(target: Target, *, cuda_graph: bool = False) -> list[Pass]:
     """From calls of scheduled PrimFuncs to the VM's form."""
+    captures, rewrite_calls = cuda_graph or is_asked_for(), relax.transform.CallTIRRewrite()
     passes = [
         RequireShapes(),
         relax.transform.ToNonDataflow(),
         relax.transform.RemovePurityChecking(),
-        relax.transform.CallTIRRewrite(),
+        StageForGraphs(rewrite_calls) if captures else rewrite_calls,
     ]
     for finalize in stock.finalize_passes(target):
-        passes += [finalize, *[RoundUpStorage()] * (finalize.info.name == "LowerAllocTensor")]
+        name = finalize.info.name
+        passes.append(CaptureGraphs() if captures and name == "RewriteCUDAGraph" else finalize)
+        passes += [RoundUpStorage()] * (name == "LowerAllocTensor")
     return passes
 
 
-def get_pipeline(target: Target | str | None, **options: Any) -> Pass:
+def get_pipeline(target: Target | str | None, *, cuda_graph: bool = False, **options: Any) -> Pass:
     """The whole pipeline, for `tvm.compile(mod, target, relax_pipeline=...)`.
 
     Options:
@@ -79,13 +85,16 @@ def get_pipeline(target: Target | str | None, **options: Any) -> Pass:
         guard: False skips the static guard, which raises `GuardError` for a kernel that no longer
             reads or writes what its definition does.
         rules: dlight rules, which are offered each op and PrimFunc before anything is fused.
+        cuda_graph: True captures kernels at a function's first call, and replays them after.
     """
+    if not isinstance(cuda_graph, bool):
+        raise UsageError(f"cuda_graph must be True or False, not {cuda_graph!r}")
     resolved = resolve_target(target)
     passes = legalize_passes(resolved, **options)
 
     def transform(mod: tvm.IRModule, _: Any) -> tvm.IRModule:
         with compiling(), resolved:
             mod = run_cached(passes, mod, resolved, **options)
-            return tvm.transform.Sequential(lowering_passes(resolved))(mod)
+            return tvm.transform.Sequential(lowering_passes(resolved, cuda_graph=cuda_graph))(mod)
 
     return tvm.transform.module_pass(transform, opt_level=0, name="relax_fuse.pipeline")

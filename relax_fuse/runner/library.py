@@ -52,8 +52,7 @@ def build_library(
         raise UsageError("build needs a CUDA GPU: without one, TVM leaves the kernels as source")
 
     progress("fusing")
-    with tvm.transform.PassContext(config={"relax.backend.use_cuda_graph": cuda_graph}):
-        lowered = get_pipeline(resolved, **options)(mod.clone())
+    lowered = get_pipeline(resolved, cuda_graph=cuda_graph, **options)(mod.clone())
     progress("compiling the kernels")
     with machine_code_for(resolved):
         executable = relax.build(lowered, resolved, relax_pipeline=None)

@@ -1,0 +1,126 @@
+"""A step that updates its state is one CUDA graph, which is replayed only where that is right."""
+
+import numpy as np
+import pytest
+import tvm
+import tvm_ffi
+from support.graphs import bind, uniform
+from support.updates import put, updating
+from tvm import relax
+from tvm.relax import op
+
+from relax_fuse import emulator, get_pipeline
+from relax_fuse.errors import UsageError
+from relax_fuse.target.options import resolve_target
+
+TARGET = resolve_target(None)
+RUNTIME = "vm.builtin.cuda_graph."
+
+
+class Graphs:
+    """Stands in for TVM's CUDA graph builtins. As they do, a replay keeps the first tensors."""
+
+    def __init__(self):
+        self.captured, self.storage, self.runs = {}, {}, 0
+        self._invoke = tvm.get_global_func("vm.builtin.invoke_closure")
+
+    def run_or_capture(self, vm, function, arguments, index, key=()):
+        self.runs += 1
+        return self._invoke(vm, function, *self.captured.setdefault((index, *key), arguments))
+
+    def get_cached_alloc(self, vm, function, index):
+        if index not in self.storage:
+            self.storage[index] = self._invoke(vm, function)
+        return self.storage[index]
+
+    def install(self, mod):
+        def renamed(function):
+            if not (name := str(function.global_symbol)).startswith(RUNTIME):
+                return function
+            method = getattr(self, name.removeprefix(RUNTIME))
+            tvm_ffi.register_global_func(name := f"tests.{name}", method, override=True)
+            return relax.ExternFunc(name)
+
+        for var, func in mod.functions_items():
+            if isinstance(func, relax.Function):
+                mod[var] = tvm_ffi.structural_map(func, (relax.ExternFunc, renamed))
+        return mod
+
+
+def compiled(mod, device):
+    """Its `main`, how to make a tensor for that, and on the emulator what it captures."""
+    lowered = get_pipeline(TARGET, cuda_graph=True)(mod)
+    if device == "emulator":
+        graphs, memory = Graphs(), tvm.cpu()
+        vm = emulator.build(graphs.install(lowered), TARGET).vm
+    else:
+        graphs, memory = None, tvm.cuda(0)
+        vm = relax.VirtualMachine(relax.build(lowered, TARGET, relax_pipeline=None), memory)
+    return vm["main"], lambda array: tvm.runtime.tensor(array, memory), graphs
+
+
+def step(cache, x, position, weights):
+    early = bind(op.exp(x))
+    cache = put(cache, position, op.matmul(x, weights))
+    is_seen = op.less_equal(op.arange(0, 16, dtype="int32"), position)
+    total = op.sum(op.where(op.expand_dims(is_seen, 1), cache, relax.const(0.0)), 0)
+    return relax.Tuple([cache, op.add(total, x), early])
+
+
+def stepping(rows=1):
+    specs = ((16, 8), "float32"), ((rows, 8), "float32"), ((1,), "int32"), ((8, 8), "float32")
+    mod = updating(step, *specs)
+    mod["main"] = mod["main"].with_attr("num_input", 3)
+    return mod
+
+
+def test_all_of_a_steps_kernels_are_in_one_graph():
+    main = get_pipeline(TARGET, cuda_graph=True)(stepping())["main"]
+    callees = []
+    relax.analysis.post_order_visit(main, lambda expr: callees.append(getattr(expr, "op", None)))
+    names = [x.name_hint for x in callees if isinstance(x, tvm.ir.GlobalVar)]
+    assert names == ["digest_addresses", "copy_inputs", "copy_results"]
+    assert main.script().count("run_or_capture") == 1
+
+
+def test_a_replay_follows_its_inputs_its_state_and_its_weights(device):
+    main, tensor, graphs = compiled(stepping(), device)
+    matrices = [uniform(8, 8, seed=seed) for seed in range(2)]
+    weights, caches = [*map(tensor, matrices)], [tensor(np.zeros((16, 8), "float32")) for _ in "ab"]
+    expected, results = np.zeros((2, 16, 8), "float32"), []
+    for position in range(5):
+        for which, model in ((0, 0), (1, 0), (1, 1)):
+            x = uniform(1, 8, seed=len(results))
+            expected[which, position] = x @ matrices[model]
+            arguments = tensor(x), tensor(np.array([position], "int32")), weights[model]
+            cache, *outputs = main(caches[which], *arguments)
+            assert cache.same_as(caches[which])
+            results.append((outputs, [expected[which, : position + 1].sum(0) + x, np.exp(x)]))
+    for outputs, values in results:
+        np.testing.assert_allclose([x.numpy() for x in outputs], values, atol=1e-5)
+    np.testing.assert_allclose([cache.numpy() for cache in caches], expected, atol=1e-5)
+    assert graphs is None or (len(graphs.captured), graphs.runs) == (3, 15)
+
+
+def test_a_batch_that_may_be_captured_has_a_graph_for_each_size(device):
+    def add_up(total, x):
+        return relax.Tuple([new := bind(op.add(total, op.sum(op.exp(x), 0))), op.multiply(x, new)])
+
+    mod = updating(add_up, ((8,), "float32"), (("batch", 8), "float32"))
+    hints = {
+        "tir_var_upper_bound": {"batch": 4},
+        "relax.rewrite_cuda_graph.capture_symbolic_vars": ["batch"],
+    }
+    mod["main"] = mod["main"].with_attrs(hints)
+    main, tensor, graphs = compiled(mod, device)
+    total = tensor(expected := np.zeros(8, "float32"))
+    for seed, batch in enumerate((2, 4, 2, 4, 2)):
+        x = uniform(batch, 8, seed=seed)
+        expected = expected + np.exp(x).sum(0)
+        np.testing.assert_allclose(main(total, tensor(x))[1].numpy(), x * expected, rtol=1e-5)
+    assert graphs is None or (len(graphs.captured), graphs.runs) == (2, 5)
+
+
+def test_the_switch_is_true_or_false():
+    with pytest.raises(UsageError, match="cuda_graph must be True or False"):
+        get_pipeline(TARGET, cuda_graph="yes")
