@@ -20,7 +20,7 @@ class TensorMap:
     tensor: Tensor
     extents: tuple[Index, ...]
     strides: tuple[Index, ...]
-    box: tuple[int, ...]
+    box: tuple[Index, ...]
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar, Protocol, Self, TypeVar
@@ -14,7 +14,7 @@ from relax_fuse.ir.node import Node, Rewriter, find
 from relax_fuse.ir.ordering import InOrder
 from relax_fuse.ir.printer import Printer
 from relax_fuse.ir.stage import SourceOp, Stage
-from relax_fuse.ir.value import TRUE, Conditional, Const, Load, Lookup, Reduce, Tensor, Value
+from relax_fuse.ir.value import TRUE, Conditional, Const, Load, Lookup, Reduce, Tensor, Value, load
 
 V = TypeVar("V", bound=Value)
 #: One group's axes in terms of another's.
@@ -193,6 +193,16 @@ class Kernel:
         ]
         heading = f"{self.name} kernel, for {printer.over(self.axes) or 'one point'}:"
         return "\n  ".join([heading, *printer.lines, *stores])
+
+    def reading(self, others: Mapping[Tensor, Tensor]) -> Self:
+        """With each of these tensors read from another that holds the same."""
+
+        def visit(node: Node) -> Node:
+            if isinstance(node, Load) and node.tensor in others:
+                return load(others[node.tensor], node.indices, node.mask)
+            return node
+
+        return self.rewritten(Rewriter(visit=visit))
 
     def rewritten(self, rewrite: Rewriter) -> Self:
         stores = (replace(s, offset=rewrite(s.offset), value=rewrite(s.value)) for s in self.stores)

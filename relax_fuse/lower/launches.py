@@ -84,7 +84,7 @@ def _encode(tensor_map: TensorMap, var: Any, names: Names) -> list[Any]:
         _pointer(names[tensor_map.tensor]),
         *(to_tir(extent, names) for extent in tensor_map.extents),
         *(to_tir(stride * itemsize, names) for stride in tensor_map.strides),
-        *tensor_map.box,
+        *(to_tir(side, names) for side in tensor_map.box),
         *[1] * rank,
         0,  # Not interleaved.
         _SWIZZLE_128B,

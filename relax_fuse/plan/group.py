@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from relax_fuse.ir.axes import estimate, is_bijection, refine, size, spread
 from relax_fuse.ir.index import ONE, ZERO, Axis, Index, Role, Var, as_index, within
+from relax_fuse.ir.nibbles import joined_nibbles
 from relax_fuse.ir.node import Node, Rewriter, find, substitute
 from relax_fuse.ir.ordering import InOrder
 from relax_fuse.ir.running import Running, is_state
@@ -16,6 +17,7 @@ from relax_fuse.ir.value import (
     TRUE,
     Load,
     Lookup,
+    Op,
     Reduce,
     Tensor,
     Value,
@@ -165,6 +167,8 @@ class Group:
 
     def kernel(self) -> Kernel:
         def flatten(node: Node) -> Node:
+            if isinstance(node, Op) and node.name == "select":
+                return joined_nibbles(node)
             return load(node.tensor, [node.offset], node.mask) if isinstance(node, Load) else node
 
         names = {

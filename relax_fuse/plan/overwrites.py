@@ -11,7 +11,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from relax_fuse.ir.node import Node, Rewriter, find
+from relax_fuse.ir.node import find
 from relax_fuse.ir.stage import Stage, Write
 from relax_fuse.ir.value import Load, Tensor, load
 from relax_fuse.kinds.kernel import Kernel, are_own_elements
@@ -116,21 +116,12 @@ def save_old_values(
                 reason = f"{old.name} is copied, as its old values are read after it is overwritten"
                 ops = dict.fromkeys([kernels[writes[old]].ops[-1], kernel.ops[-1]])
                 refusals.append(Refusal(tuple(ops), reason))
-        ordered[at] = _reading(kernel, copies) if copies else kernel
+        ordered[at] = kernel.reading(copies) if copies else kernel
     return [
         step
         for at, original in enumerate(ordered)
         for step in (*(_saving(*pair, kernels[at]) for pair in saved[at].items()), original)
     ], refusals
-
-
-def _reading(kernel: Kernel, copies: Mapping[Tensor, Tensor]) -> Kernel:
-    def visit(node: Node) -> Node:
-        if isinstance(node, Load) and node.tensor in copies:
-            return load(copies[node.tensor], node.indices, node.mask)
-        return node
-
-    return kernel.rewritten(Rewriter(visit=visit))
 
 
 def _saving(old: Tensor, copy: Tensor, writer: Kernel) -> Kernel:

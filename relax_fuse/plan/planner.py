@@ -22,6 +22,7 @@ from relax_fuse.kinds.pointwise import PointwiseKernel
 from .abilities import Abilities
 from .chains import stream_chains
 from .cost import chain_costs
+from .duplicates import without_duplicate_stores
 from .group import Group
 from .index_checks import with_checks, without_unused_checks
 from .layouts import channels_last
@@ -79,7 +80,7 @@ def group_stages(
     needed |= copies
     stages, partials = split_long_reductions(stages, abilities.hardware)
     planner = _Planner(stages, needed, partials, abilities)
-    kernels = [group.kernel() for group in planner.launch_order()]
+    kernels = without_duplicate_stores([x.kernel() for x in planner.launch_order()], needed)
     kernels = join_scatter_adds(kernels, needed) if abilities.adds_atomically else kernels
     together = [set(kernel.ops) for kernel in kernels if kernel.stores[0].onto is not None]
     refusals += [r for r in planner.refusals if not any(ops >= set(r.ops) for ops in together)]

@@ -37,11 +37,12 @@ def row_statistics(stages: Sequence[Stage]) -> dict[Tensor, Reduce]:
 
 def normalised(stages: Sequence[Stage], statistics: Collection[Tensor]) -> set[Tensor]:
     """The tensors that follow from a row's statistics by elementwise work."""
-    found = set(statistics)
-    for stage in stages:
-        if not stage.reduction and any(use.tensor in found for use in stage.loads):
+    found = set()
+    for stage in (stage for stage in stages if not stage.reduction):
+        read = [use.tensor for use in stage.loads]
+        if any(x in found or (x in statistics and x.size is not stage.tensor.size) for x in read):
             found.add(stage.tensor)
-    return found.difference(statistics)
+    return found
 
 
 def joins_within_products(stages: Sequence[Stage], most_rows: int) -> set[Tensor]:

@@ -48,7 +48,9 @@ class Hooks:
     def tile_count(self) -> Index:
         return self._problem.extents[0] * self._down * self._across
 
-    def emit(self, routes: tuple[Route, ...], loaders: int, band: int, left_rows: int = 0) -> None:
+    def emit(
+        self, routes: tuple[Route, ...], loaders: int, band: int, left_rows: Index | None = None
+    ) -> None:
         """`left_rows` is how many rows of a tile of the left operand are loaded, if not all."""
         emitter, problem, (batch, m, n, _) = self._emitter, self._problem, self._problem.extents
         n = n if len(self._members) == 1 else self._across * self._tile_n
@@ -58,8 +60,9 @@ class Hooks:
         self._tiles(f"gemm::DenseTiles<{shape}>{{{sizes}}}")
         self._steps_of()
         operands = OperandHooks(emitter, self._batch, loaders)
-        rows = left_rows or self._tile_m
-        operands.emit("a", Tiled(problem.left, routes[0], rows, self._down, self._steps))
+        rows = int(left_rows.hi) if left_rows else self._tile_m
+        left = Tiled(problem.left, routes[0], rows, self._down, self._steps, loaded=left_rows)
+        operands.emit("a", left)
         self._each("b", "beside", 1, functools.partial(self._rights, operands, routes[1:]))
         self.tensor_maps = operands.tensor_maps
         self._each("epilogue", "epilogues_beside", self._tile_n // 8, self._epilogue)

@@ -109,6 +109,7 @@ struct Hopper {
   template <class Tiles> RF_INLINE void load_tiles(Tiles tiles, A a, B b) const {
     Cursor<Stages> at;
     const int thread = kRoutes == kMapped ? 0 : threadIdx.x;
+    const int bytes = (a.mapped_rows + B::kMappedRows) * kLineBytes;
     for (int index = first_tile(); index < tiles.count(); index += tile_stride()) {
       const Tile tile = tiles[index];
       const Steps steps = own_steps(tile);
@@ -116,23 +117,23 @@ struct Hopper {
       const auto fetch_b = b.open(tile.batch, tile.n, thread);
       _Pragma("unroll 1")
       for (int step = steps.first; step < steps.end; step += Ahead)
-        load_steps<Ahead>(at, step + Ahead - 1, steps.end, thread, fetch_a, fetch_b);
+        load_steps<Ahead>(at, step + Ahead - 1, steps.end, thread, bytes, fetch_a, fetch_b);
     }
   }
 
   // Fetches the Count steps that end at `step`, and only then delivers those below `end`.
   template <int Count, class FetchA, class FetchB>
-  RF_INLINE void load_steps(Cursor<Stages>& at, int step, int end, int thread,
+  RF_INLINE void load_steps(Cursor<Stages>& at, int step, int end, int thread, int bytes,
                             const FetchA& fetch_a, const FetchB& fetch_b) const {
     const auto deliver_a = fetch_a(Ahead == 1 ? step : min(step, end - 1));
     const auto deliver_b = fetch_b(Ahead == 1 ? step : min(step, end - 1));
-    if constexpr (Count > 1) load_steps<Count - 1>(at, step - 1, end, thread, fetch_a, fetch_b);
+    if constexpr (Count > 1)
+      load_steps<Count - 1>(at, step - 1, end, thread, bytes, fetch_a, fetch_b);
     if (Ahead > 1 && step >= end) return;
 
     const ptx::Barrier landed = ring().full(at.stage);
     ring().wait_until_empty(at);
-    if ((kRoutes & kMapped) && thread == 0)
-      landed.arrive_expecting((A::kMappedRows + B::kMappedRows) * kLineBytes);
+    if ((kRoutes & kMapped) && thread == 0) landed.arrive_expecting(bytes);
     u8* stage = ring().pointer(at.stage);
     deliver_b(HopperSink<T, Cluster>{{stage + A::kRows * kLineBytes, thread}, landed, rank()});
     deliver_a(HopperSink<T, 1>{{stage, thread}, landed, 0});

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 from relax_fuse.emit.emitter import Emitter
 from relax_fuse.emit.launch import Launch, MainLoop
 from relax_fuse.emit.spelling import Parameters, c_type
 from relax_fuse.ir import dtypes
-from relax_fuse.ir.index import as_index, extremum
+from relax_fuse.ir.index import Index, as_index, ceil_div, extremum
 from relax_fuse.ir.value import TRUE
 from relax_fuse.target.options import Options
 
@@ -48,7 +47,7 @@ def schedule_hopper(problems: Sequence[Problem], rows: float, options: Options) 
     tiling = hopper_tiles.choose(problems, routes, rows, options)
     width = tiling.n * len(problem.rights)
     loaded = _loaded_rows(problem, routes[0], tiling.m, options)
-    stage_bytes = (loaded + width) * LINE_BYTES + _BARRIER_BYTES_PER_STAGE
+    stage_bytes = (int(loaded.hi) + width) * LINE_BYTES + _BARRIER_BYTES_PER_STAGE
     other_bytes = _MULTIPLYING_WARPS * 16 * 64 * dtypes.itemsize(problem.sum_dtype)
     other_bytes += 0 if problem.kernel.live is TRUE else _TILE_LIST_BYTES
     most = _MOST_STAGES if rows > 64 else _MOST_STAGES_FOR_FEW_ROWS
@@ -91,8 +90,8 @@ def schedule_hopper(problems: Sequence[Problem], rows: float, options: Options) 
     )
 
 
-def _loaded_rows(problem: Problem, route: Route, tile: int, options: Options) -> int:
+def _loaded_rows(problem: Problem, route: Route, tile: int, options: Options) -> Index:
     """TMA takes longer to fill rows with zeros than to load them, so it leaves those past M out."""
-    rows = problem.extents[1].constant
-    is_plain = route is Route.MAPPED and problem.left.is_k_major and not options.is_linked
-    return min(math.ceil(rows / 8) * 8, tile) if rows and is_plain and tile == 64 else tile
+    if route is not Route.MAPPED or not problem.left.is_k_major or options.is_linked or tile > 64:
+        return as_index(tile)
+    return extremum("min", ceil_div(problem.extents[1], 8) * 8, as_index(tile))

@@ -25,6 +25,8 @@ template <int Routes, bool KMajor, int Rows, class Open> struct Operand {
   static constexpr bool kKMajor = KMajor;
   Open open;
   u64 map;
+  // The map's box may hold fewer rows than a tile.
+  int mapped_rows = kMappedRows;
 
   RF_INLINE void prefetch() const {
     if constexpr (Routes == kMapped) ptx::prefetch_map(map);
@@ -48,15 +50,15 @@ struct Origin {
       : low(int(start & 0x3fffffff)), high(int(start >> 30 & 0x3fffffff)) {}
 };
 
-template <bool KMajor, int Rows, class Locate> RF_INLINE auto mapped(u64 map, Locate origin_of) {
-  return operand<kMapped, KMajor, Rows>(
-      [=](int batch, int tile, int) {
-        const Origin at = origin_of(batch);
-        return [=](int step) {
-          return [=](auto sink) { sink.template map<KMajor, Rows>(map, tile * Rows, step, at); };
-        };
-      },
-      map);
+template <bool KMajor, int Rows, class Locate>
+RF_INLINE auto mapped(u64 map, int rows, Locate origin_of) {
+  const auto open = [=](int batch, int tile, int) {
+    const Origin at = origin_of(batch);
+    return [=](int step) {
+      return [=](auto sink) { sink.template map<KMajor, Rows>(map, tile * Rows, step, at); };
+    };
+  };
+  return Operand<kMapped, KMajor, Rows, decltype(open)>{open, map, rows};
 }
 
 // Lines that are evenly spaced only within runs of Run, as a page's are. A thread loads each run,

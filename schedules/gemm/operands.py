@@ -127,6 +127,8 @@ class Tiled:
     steps: Index
     #: The blocks of a cluster that each load a share of it.
     sharers: int = 1
+    #: How many of a tile's rows TMA loads, where that is known only at launch.
+    loaded: Index | None = None
 
     @property
     def layout(self) -> str:
@@ -153,15 +155,21 @@ class OperandHooks:
     def _mapped(self, name: str, tiled: Tiled) -> None:
         operand = tiled.operand
         lines = (tiled.rows if operand.is_k_major else operand.depth) // tiled.sharers
-        start = self._add_map(name, operand, lines)
-        opening = f"gemm::mapped<{tiled.layout}>({name}_map, [=](int batch) {{"
+        arguments = f"{name}_map"
+        if (loaded := tiled.loaded) and loaded.constant is None:
+            self._emitter.compute(loaded)
+            arguments += f", int({self._emitter.text(loaded)})"
+        else:
+            loaded, arguments = as_index(lines), f"{arguments}, {tiled.rows}"
+        start = self._add_map(name, operand, loaded)
+        opening = f"gemm::mapped<{tiled.layout}>({arguments}, [=](int batch) {{"
         with self._emitter.block(f"const auto {name} = {opening}", "});"):
             self._return_origin(start)
 
     def _mapped_in_runs(self, name: str, tiled: Tiled) -> None:
         assert tiled.operand.in_runs is not None
         (operand, run), emitter = tiled.operand.in_runs, self._emitter
-        start = self._add_map(name, operand, lines := int(operand.across.extent.hi))
+        start, lines = self._add_map(name, operand, operand.across.extent), operand.across.extent.hi
         emitter.compute(run.extent)
         function = f"gemm::mapped_in_runs<{tiled.layout}, {operand.depth}, {lines}>"
         arguments = f"{name}_map, int({emitter.text(run.extent)}), [=](int batch, int run) {{"
@@ -169,7 +177,7 @@ class OperandHooks:
             emitter.name(run)
             self._return_origin(start)
 
-    def _add_map(self, name: str, operand: Operand, lines: int) -> Index:
+    def _add_map(self, name: str, operand: Operand, lines: Index) -> Index:
         """Returns where the matrix starts, in vectors."""
         strided = operand.strided
         assert strided is not None
@@ -182,7 +190,7 @@ class OperandHooks:
                 tensor,
                 extents=(operand.along.extent, operand.across.extent, reach, reach),
                 strides=(strided.pitch, as_index(operand.lanes), _ORIGIN_RADIX * operand.lanes),
-                box=(operand.depth, lines, 1, 1),
+                box=(as_index(operand.depth), lines, ONE, ONE),
             )
         )
         return start

@@ -15,12 +15,15 @@ from relax_fuse.ir.value import Load
 from relax_fuse.target.hardware import VECTOR_BYTES, Hardware
 from relax_fuse.target.options import Options
 
+from .hopper import can_share_tiles
 from .packing import skips_work
 from .problem import Problem
 
 #: Beyond this, loading the left operand for each few columns costs more than tiles do. Unpacking
 #: weights into tiles costs more still, so that those stay thin for longer.
 MOST_ROWS, _MOST_ROWS_IF_PACKED = 16, 64
+#: The limit where there are so many columns that wgmma's tiles keep most SMs busy.
+_MOST_ROWS_BESIDE_TILES, _COLUMNS_FOR_EACH_SM = 8, 24
 #: One product of a batch must be this large, or a block would be mostly idle.
 _FEWEST_WEIGHTS_IF_BATCHED = 1 << 16
 #: A symbolic M gets a kernel for each of several ranges only with this many weights.
@@ -86,11 +89,19 @@ def sum_dtype(problem: Problem) -> str:
 def row_ranges(problems: Sequence[Problem], options: Options) -> list[int]:
     """The upper ends of the ranges of M for which these have a thin kernel."""
     most = min(_most_rows(problem, options) for problem in problems)
+    if _fill_with_tiles(problems, options):
+        most = min(most, _MOST_ROWS_BESIDE_TILES)
     if (rows := problems[0].extents[1].constant) is not None:
         return [rows] if 0 < rows <= most else []
     is_large = sum(map(_weights, problems)) >= _FEWEST_WEIGHTS_FOR_RANGES
-    ends = _ROW_RANGES if is_large else (MOST_ROWS,)
-    return [end for end in ends if problems[0].extents[1].factor <= end <= most]
+    ends = {min(end, most) for end in (_ROW_RANGES if is_large else [MOST_ROWS])}
+    return sorted(end for end in ends if end >= max(problems[0].extents[1].factor, 1))
+
+
+def _fill_with_tiles(problems: Sequence[Problem], options: Options) -> bool:
+    columns = sum(len(x.rights) * estimate(x.extents[0] * x.extents[2]) for x in problems)
+    is_wide = columns >= _COLUMNS_FOR_EACH_SM * options.hardware.sm_count
+    return is_wide and is_on_tensor_cores(problems[0]) and can_share_tiles(problems, options)
 
 
 def _most_rows(problem: Problem, options: Options) -> int:

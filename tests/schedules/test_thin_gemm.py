@@ -72,6 +72,23 @@ def test_int4_weights_in_either_layout(device, rows, along_k):
     assert kernel.schedules[0].startswith("thin mma.sync")
 
 
+@pytest.mark.parametrize("is_low_first", [True, False])
+def test_int4_weights_that_are_stacked_from_their_halves_load_as_vectors(device, is_low_first):
+    def build(x, packed):
+        halves = (
+            op.bitwise_and(packed, relax.const(15, "uint8")),
+            op.right_shift(packed, relax.const(4, "uint8")),
+        )
+        halves = [op.astype(half, "bfloat16") for half in halves[:: 1 if is_low_first else -1]]
+        return linear(x, op.reshape(op.stack(halves, -1), (24, 256)))
+
+    mod = module(build, bf16(3, 256), ((24, 128), "uint8"))
+    inputs = [uniform(3, 256, dtype="bfloat16"), np.arange(24 * 128).reshape(24, 128).astype("u1")]
+    assert_fused(mod, inputs, kernels=["gemm"], device=device)
+    kernel = runner.build(mod, device=device).cuda_source.rsplit("// thin", 1)[1]
+    assert "load_once<16, 16>" in kernel and ("from_nibbles<" in kernel) == is_low_first
+
+
 @pytest.mark.parametrize("half", ["float16", "bfloat16"])
 def test_every_byte_becomes_a_half_exactly(device, half):
     signed = np.arange(-128, 128, dtype="int8")
@@ -116,6 +133,14 @@ def projections(rows):
 def test_a_norm_three_products_and_their_rotations_are_one_launch(device, rows):
     schedule = only_schedule(projections(rows), device)
     assert "3 products in one launch, each block makes the left operand" in schedule
+
+
+def test_a_norm_that_is_written_out_for_each_product_is_made_once():
+    def build(x, gain, first, second):
+        return tuple(linear(nn.rms_norm(x, gain, -1), w) for w in (first, second))
+
+    mod = module(build, f16(300, 512), f16(512), f16(1024, 512), f16(512, 512))
+    assert [kernel.kind for kernel in relax_fuse.explain(mod, H100).kernels] == ["row", "gemm"]
 
 
 def normed_products(x, gain, first, second):
