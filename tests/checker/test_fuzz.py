@@ -10,6 +10,7 @@ import tvm_ffi
 from tvm import relax
 
 from relax_fuse import get_pipeline
+from relax_fuse.bridge.updates import updates_of
 from relax_fuse.bridge.writes import Writes
 from relax_fuse.checker import driver, isolation
 from relax_fuse.checker.fuzz import campaign, fuzz
@@ -73,6 +74,13 @@ def test_graphs_are_valid_and_varied():
         *(*FLOATS, *FP8, *INTEGERS, "bool", 0, 1, 129, "symbolic", "several", "primitive"),
     ]
     assert [feature for feature in wanted if not seen[feature]] == []
+
+
+def test_updates_of_state_are_drawn_and_survive_being_taken_apart():
+    modules = [generate(seed)[0].module() for seed in range(6, 46, 8)]
+    stated = [updates_of(mod["main"]) for mod in modules]
+    assert sum(map(bool, stated)) >= 3
+    assert [updates_of(Graph.of(mod).module()["main"]) for mod in modules] == stated
 
 
 def test_a_seed_always_gives_the_same_graph():

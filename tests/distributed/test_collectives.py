@@ -92,6 +92,11 @@ def test_gemm_all_reduce(device):
     assert_fused(report, ("gemm", "stores allreduce"), ("row", "reads allreduce"))
 
 
+def test_state_is_sent_before_it_is_overwritten(device):
+    report = report_of(2, device, graphs.with_state, ())
+    assert not any("copy" in kernel.ops for kernel in report.kernels), report
+
+
 def test_a_large_all_reduce_sums_each_part_on_one_rank(device):
     calls = [{"m": m} for m in (7, 1, 13, 7)]
     arguments = ("m", "float16", 136, None, {"m": 4096})

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from tvm.relax import op
 
-from relax_fuse import ops
+from relax_fuse import ops, with_updates
 from support.graphs import bind, module
 
 
@@ -25,11 +25,14 @@ class Case:
     bounds: dict = field(default_factory=dict)
     ulps: int = 0
     adjust: Callable = None
+    updates: dict = field(default_factory=dict)
 
     def module(self):
         mod = module(self.build, *self.specs)
         attrs = {"relax_fuse.world_size": self.ranks, "tir_var_upper_bound": self.bounds}
         mod["main"] = mod["main"].with_attrs(attrs)
+        if self.updates:
+            mod["main"] = with_updates(mod["main"], self.updates)
         return mod
 
     def inputs(self, rank, call=0, **sizes):
@@ -187,3 +190,23 @@ def every_op(ranks, dtype):
 
     specs = [((3 * ranks, 5 * ranks), dtype), ((ranks, 7), "int32")]
     return Case(ranks, build, specs, expect)
+
+
+def with_state(ranks):
+    """The old state is gathered, and both it and a cache take a sum over the ranks."""
+
+    def build(state, cache, x, w):
+        gathered = bind(op.ccl.allgather(state, ranks))
+        summed = bind(op.ccl.allreduce(linear(x, w), "sum"))
+        return state + summed, op.slice_scatter(cache, summed, 2, 6, 1), op.abs(gathered)
+
+    def expect(inputs):
+        summed = total([product(x, w) for *_, x, w in inputs])
+        gathered = np.concatenate([state for state, *_ in inputs])
+        return [
+            [state + summed, np.concatenate([cache[:2], summed, cache[6:]]), abs(gathered)]
+            for state, cache, *_ in inputs
+        ]
+
+    specs = [(shape, "float32") for shape in [(4, 24), (9, 24), (4, 16), (24, 16)]]
+    return Case(ranks, build, specs, expect, updates={0: 0, 1: 1})
