@@ -25,7 +25,7 @@ class SourceOp:
 
 class Scatter(Value):
     """A whole stage: `initial` everywhere, then `update` combined in at the flat `offset`, for
-    each point of `axes`."""
+    each point of `axes`. A tensor that overwrites another starts from that, not from `initial`."""
 
     def __init__(
         self, combine: str, axes: tuple[Var, ...], initial: Value, offset: Index, update: Value
@@ -96,10 +96,14 @@ class Stage:
         return self.body.target if isinstance(self.body, Write) else self.tensor
 
     @property
+    def base(self) -> Tensor | None:
+        """What it overwrites."""
+        return self.result.overwrites
+
+    @property
     def operands(self) -> list[Tensor]:
         """What must be there first."""
-        overwritten = [self.body.base] if isinstance(self.body, Write) else []
-        return [*(use.tensor for use in self.loads), *overwritten]
+        return [*(use.tensor for use in self.loads), *filter(None, [self.base])]
 
     @property
     def axes(self) -> list[Var]:

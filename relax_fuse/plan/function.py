@@ -13,7 +13,7 @@ from relax_fuse.bridge.walks import op_name
 from relax_fuse.bridge.writes import Writes, declared_operands
 from relax_fuse.ir import verifier
 from relax_fuse.ir.exchange import Exchange
-from relax_fuse.ir.stage import SourceOp, Stage, Write
+from relax_fuse.ir.stage import SourceOp, Stage
 from relax_fuse.ir.value import Tensor
 from relax_fuse.kinds.kernel import Kernel
 from relax_fuse.lift.bindings import Lifted, leaves
@@ -248,7 +248,7 @@ class _Sequence:
         for stage in reversed(self._pending.values()):
             if stage.result in wanted or not overwritten.isdisjoint(stage.operands):
                 wanted.update([stage.result, *stage.operands])
-                overwritten.update([stage.body.base] if isinstance(stage.body, Write) else [])
+                overwritten.update([stage.base] if stage.base else [])
         stages = [self._pending.pop(t) for t in list(self._pending) if t in wanted]
         batch = set(stages)
         needed = [

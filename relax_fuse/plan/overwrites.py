@@ -25,7 +25,7 @@ from .steps import Step
 def readers_first(stages: Sequence[Stage]) -> list[Stage]:
     """Holds each write back until its base has been read, unless a reader needs the write."""
     positions = {stage.result: at for at, stage in enumerate(stages)}
-    writes = {s.body.base: at for at, s in enumerate(stages) if isinstance(s.body, Write)}
+    writes = {stage.base: at for at, stage in enumerate(stages) if stage.base}
     followers: dict[int, list[int]] = defaultdict(list)
     missing, unread = Counter[int](), Counter[int]()
     for at, stage in enumerate(stages):
@@ -70,8 +70,8 @@ class Overwrites:
         return tensor in self._writers
 
     def note(self, stage: Stage, group: Group) -> None:
-        if isinstance(stage.body, Write):
-            self._writers[stage.body.base] = group
+        if stage.base:
+            self._writers[stage.base] = group
 
     def writers_of(self, tensors: Iterable[Tensor]) -> set[Group]:
         return {self._current(self._writers[x]) for x in tensors if x in self._writers}

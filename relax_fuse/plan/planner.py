@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 from relax_fuse.ir import verifier
 from relax_fuse.ir.axes import estimate, size
-from relax_fuse.ir.stage import Stage, Write
+from relax_fuse.ir.stage import Stage
 from relax_fuse.ir.value import Tensor
 from relax_fuse.kinds.kernel import Kernel
 from relax_fuse.kinds.pointwise import PointwiseKernel
@@ -64,12 +64,7 @@ def group_stages(
     if verifier.is_on:
         verifier.verify_stages(stages)
     stages = list(map(with_checks, stages)) if trap else stages
-    written = [
-        tensor
-        for stage in stages
-        if isinstance(stage.body, Write)
-        for tensor in (stage.body.base, stage.tensor, stage.body.target)
-    ]
+    written = [x for s in stages if s.base for x in (s.base, s.tensor, s.result)]
     needed = {*needed, *written}
     stages, aliases = fold_views(stages, needed, pinned)
     stages = readers_first(stages) if written else stages
@@ -136,7 +131,7 @@ class _Planner:
                     group.adopt_rows(group.uses[tensor][0])
         users = self._merge_users(tensor)
         self._users.pop(tensor, None)
-        if isinstance(stage.body, Write) or tensor in self._overwrites:
+        if stage.base or tensor in self._overwrites:
             return self._place_version(stage, position, users)
         if tensor in self._partials:
             reason: str | None = "the reduction is long and has few results, so it takes two steps"

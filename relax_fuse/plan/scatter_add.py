@@ -33,7 +33,7 @@ def _join(product: GemmKernel, kernel: ScatterKernel) -> Kernel | None:
     loads = [load for load in find(Load, [scatter]) if load.tensor is produced.tensor]
     if (scatter.combine, scatter.dtype) != ("add", "float32") or produced.onto is not None:
         return None
-    if not isinstance(scatter.initial, Const) or kernel.reductions:
+    if not isinstance(scatter.initial, Const) or kernel.reductions or kernel.overwritten:
         return None
     if loads != [in_order] or size(scatter.axes) is not produced.tensor.size:
         return None

@@ -11,7 +11,7 @@ from tvm import relax
 from relax_fuse.bridge.ownership import Ownership
 from relax_fuse.bridge.walks import is_plumbing
 from relax_fuse.bridge.writes import Writes, declared_operands
-from relax_fuse.ir.stage import Stage, Write
+from relax_fuse.ir.stage import Stage
 from relax_fuse.ir.value import Tensor
 from relax_fuse.lift.bindings import BindingLifter, Lifted
 
@@ -97,7 +97,7 @@ def plan_storage(
         )
         return replace(lifted, parts=[x for x in parts if not isinstance(x, Stage) or x in live])
 
-    pinned = {stage.body.base for stage in live if isinstance(stage.body, Write)}
+    pinned = {stage.base for stage in live if stage.base}
     # What outlives the call, or meets an op that may write, must not be a view of a parameter.
     pinned |= {version for tensor, version in writing.homes.items() if tensor in handed}
     if finals:

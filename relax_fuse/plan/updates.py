@@ -12,7 +12,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from relax_fuse.ir.axes import estimate, is_bijection, size, stride
-from relax_fuse.ir.index import ONE, ZERO, Index, Var
+from relax_fuse.ir.index import ONE, ZERO, Index, Var, unravel
 from relax_fuse.ir.node import find, substitute
 from relax_fuse.ir.stage import Scatter, Stage, Update, Write, loop_indices
 from relax_fuse.ir.value import (
@@ -22,6 +22,7 @@ from relax_fuse.ir.value import (
     Tensor,
     conditional,
     factors,
+    identity,
     keeping_lookups,
     load,
     op,
@@ -97,6 +98,9 @@ class _Versions:
         if stage.update and (written := self._written(stage, stage.update)):
             self.changed[stage] = written
             self._views[tensor], self._made_from[tensor] = written[-1], stage.update.base
+        elif (data := _combined_into(stage)) and (written := self._combined(stage, data)):
+            self.changed[stage] = written
+            self._views[tensor], self._made_from[tensor] = written[-1], data
         elif source := _viewed(stage):
             self._views[tensor], self._made_from[tensor] = stage, source
         self._stages[tensor] = self._views.get(tensor, stage)
@@ -113,10 +117,7 @@ class _Versions:
             return [_viewing(stage, root, view)]
         if not self._may_overwrite(root, stage):
             return None
-        version = Tensor(stage.tensor.name, root.shape, root.dtype, overwrites=root)
-        if param := self._open.pop(root, None):
-            self._open[version], self._latest[param] = param, version
-            self._state.add(version)
+        version = self._next_version(root, stage)
         wins, helpers = self._collisions.winners(update, stage.ops[0])
         pairs = list(zip(stage.indices, update.place, strict=True))
         offset = substitute(view.offset, {axis: index for axis, index in pairs if axis is not ZERO})
@@ -125,6 +126,30 @@ class _Versions:
         stored = conditional(op("logical_and", update.mask, wins), value)
         write = _writing(stage, update.indices, Write.intern(version, offset, stored))
         return [*helpers, write, _viewing(stage, version, view)]
+
+    def _combined(self, stage: Stage, data: Tensor) -> list[Stage] | None:
+        """As `_written`, for a scatter with a reduction: it is atomic, and needs no fill."""
+        scatter, view = stage.body, self._located(data, stage.indices)
+        assert isinstance(scatter, Scatter)
+        # An index into an empty slice would clamp to an element that is not the slice's.
+        is_roomy = view.tensor.size is data.size or data.size.lo > 0
+        if not is_roomy or not self._may_overwrite(view.tensor, stage):
+            return None
+        version = self._next_version(view.tensor, stage)
+        offset = self._located(data, unravel(scatter.offset, data.shape)).offset
+        lost = [x for x in find(Lookup, [scatter.offset]) if x not in find(Lookup, [offset])]
+        update = keeping_lookups(scatter.update, lost)
+        unused = identity(scatter.combine, scatter.dtype)
+        body = Scatter.intern(scatter.combine, scatter.axes, unused, offset, update)
+        combining = Stage(version, loop_indices(version.shape), body, stage.ops)
+        return [combining, _viewing(stage, version, view)]
+
+    def _next_version(self, root: Tensor, stage: Stage) -> Tensor:
+        version = Tensor(stage.tensor.name, root.shape, root.dtype, overwrites=root)
+        if param := self._open.pop(root, None):
+            self._open[version], self._latest[param] = param, version
+            self._state.add(version)
+        return version
 
     def _may_overwrite(self, root: Tensor, stage: Stage) -> bool:
         if root not in self._state:
@@ -183,6 +208,14 @@ def _writing(stage: Stage, indices: tuple[Index, ...], write: Write) -> Stage:
 
 def _viewing(stage: Stage, version: Tensor, view: Load) -> Stage:
     return replace(stage, body=Load.intern(version, view.indices, TRUE), update=None)
+
+
+def _combined_into(stage: Stage) -> Tensor | None:
+    """The tensor that a scatter starts from, if it takes that as it is."""
+    start = stage.body.initial if isinstance(stage.body, Scatter) else None
+    if not isinstance(start, Load) or start.mask is not TRUE or start.indices != stage.indices:
+        return None
+    return start.tensor if start.tensor.shape == stage.tensor.shape else None
 
 
 def _viewed(stage: Stage) -> Tensor | None:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from relax_fuse.ir.axes import stride
 from relax_fuse.ir.index import ZERO, at_most
 from relax_fuse.ir.node import find
-from relax_fuse.ir.stage import SourceOp, Stage, Write, inline
+from relax_fuse.ir.stage import SourceOp, Stage, inline
 from relax_fuse.ir.value import TRUE, Const, Load, Lookup, Tensor, factors
 
 from .cost import DEEPEST_INDEX
@@ -23,7 +23,7 @@ def fold_views(
     folded: list[Stage] = []
     aliases: dict[Tensor, Tensor] = {}
     # A slice of what is overwritten may have to be saved first.
-    computed = {stage.body.base for stage in stages if isinstance(stage.body, Write)}
+    computed = {stage.base for stage in stages if stage.base}
     makers: dict[Tensor, SourceOp] = {}
     for stage in stages:
         for view in _scrambled_operands(stage, foldable, computed):

@@ -35,7 +35,7 @@ def schedule_scatter(kernel: ScatterKernel, options: Options) -> list[Launch]:
         combining = in_order(kernel, options)
     else:
         combining = [_atomically(kernel, options)]
-    return [schedule_pointwise(fill, options), *combining]
+    return combining if kernel.overwritten else [schedule_pointwise(fill, options), *combining]
 
 
 def _atomically(kernel: ScatterKernel, options: Options) -> Launch:

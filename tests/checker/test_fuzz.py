@@ -106,10 +106,11 @@ def test_stock_tvm_is_caught(seed, symptom, ops):
 def test_a_copy_that_is_elided_before_a_write_is_caught_and_reduced(monkeypatch, tmp_path):
     with monkeypatch.context() as patch:
         patch.setattr(Writes, "__contains__", lambda *_: False)
-        (group,) = fuzz(1, seed=47, device="emulator", output=tmp_path).groups
+        (group,) = fuzz(1, seed=63, device="emulator", output=tmp_path).groups
     reduced = load_module(group.script)
-    assert "call_tir_inplace" in group.ops and len(group.ops) < len(generate(47)[0].ops)
-    assert {int(n) for param in reduced["main"].params for n in param.ty.shape.values} == {1}
+    assert "call_tir_inplace" in group.ops and len(group.ops) < len(generate(63)[0].ops)
+    # With one element, the loop that runs backwards would be lifted.
+    assert {int(n) for param in reduced["main"].params for n in param.ty.shape.values} <= {1, 2}
     assert_fused(reduced, device="emulator")
 
 

@@ -144,6 +144,20 @@ def test_many_entries_share_one_table_of_the_last_for_each_place(device):
         np.testing.assert_array_equal(program(*inputs), evaluate(mod, inputs))
 
 
+def test_rows_are_added_to_state_with_no_pass_over_it(device):
+    def graph(totals, at, rows):
+        front, moved = (op.permute_dims(x, [1, 0, 2]) for x in (totals, op.negative(rows)))
+        added = op.permute_dims(
+            op.scatter_nd(front, op.expand_dims(at, 1), moved, "add"), [1, 0, 2]
+        )
+        return added, op.take(totals, at, 1)
+
+    mod = updating(graph, *(inputs := [CACHE, ids(7, -1, 7), ROWS]))
+    kernels = relax_fuse.explain(mod).kernels
+    assert [(x.kind, len(x.schedules)) for x in kernels] == [("pointwise", 1), ("scatter", 1)]
+    assert_runs(mod, inputs, device, 1e-6)
+
+
 def test_a_symbolic_slice_stops_at_the_end(device):
     def graph(cache, past, rows):
         start, count = past.ty.shape[0], rows.ty.shape[1]

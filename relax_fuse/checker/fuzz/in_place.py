@@ -84,9 +84,10 @@ def _positions(d: Draft, count: Extent, bound: Extent) -> relax.Expr:
 
 def _by_rows(d: Draft, cache: relax.Var, rows: relax.Var, axis: int) -> relax.Var:
     ids = _positions(d, shape(rows)[axis], shape(cache)[axis])
+    how = d.pick(*["update"] * 4, "add", "max") if dtype(rows) in _DTYPES else "update"
     order = [axis, *(at for at in range(rows.ty.ndim) if at != axis)]
     front, moved = (d.emit(op.permute_dims(x, order)) if axis else x for x in (cache, rows))
-    written = d.emit(op.scatter_nd(front, d.emit(op.expand_dims(ids, -1)), moved))
+    written = d.emit(op.scatter_nd(front, d.emit(op.expand_dims(ids, -1)), moved, how))
     return d.emit(op.permute_dims(written, list(map(order.index, range(len(order))))))
 
 

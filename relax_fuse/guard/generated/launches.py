@@ -19,6 +19,7 @@ from relax_fuse.ir.index import Symbol, Var
 from relax_fuse.ir.node import Node, find, postorder
 from relax_fuse.ir.ordering import InOrder
 from relax_fuse.ir.printer import show
+from relax_fuse.ir.stage import Scatter
 from relax_fuse.ir.value import Load, Lookup, Op, Reduce, Tensor
 from relax_fuse.kinds.kernel import Kernel
 
@@ -136,8 +137,10 @@ class _Trial:
                 if write.tensor.overwrites:
                     yield from self._overtakes_no_read(write, launch)
         for store in self._kernel.stores:
-            is_whole = self._is_aimed if store.tensor.overwrites else self._is_filled
-            yield from is_whole(Access(store.tensor, store.offset, store.mask))
+            if not store.tensor.overwrites:
+                yield from self._is_filled(Access(store.tensor, store.offset, store.mask))
+            elif not isinstance(store.value, Scatter):  # Its atomic updates are not recorded.
+                yield from self._is_aimed(Access(store.tensor, store.offset, store.mask))
         if self._ranges.sizes:
             yield GuardFinding("overrun", self._name, "", "", "other sizes were not tried", False)
 
