@@ -71,8 +71,8 @@ class Atom(Index):
 class Symbol(Atom):
     """A number known at launch. `source` is the TVM variable that it stands for."""
 
-    def __init__(self, source: Any, *, is_extent: bool) -> None:
-        super().__init__(0 if is_extent else -math.inf, math.inf)
+    def __init__(self, source: Any, *, is_extent: bool, most: float = math.inf) -> None:
+        super().__init__(0 if is_extent else -math.inf, most)
         self.source = source
 
 

@@ -15,15 +15,16 @@ from tvm.ir.transform import Pass
 from tvm.target import Target
 
 from relax_fuse.bridge.attributes import DECLINED_ATTRIBUTE, OPS_ATTRIBUTE
-from relax_fuse.bridge.walks import calls_in
+from relax_fuse.bridge.walks import calls_in, collect
 from relax_fuse.ir import dtypes
-from relax_fuse.ir.index import ONE
+from relax_fuse.ir.index import ONE, Symbol
 from relax_fuse.ir.stage import SourceOp
 from relax_fuse.ir.value import Tensor
 from relax_fuse.kinds.kernel import Kernel
 from relax_fuse.lift.kv_cache import contracts
 from relax_fuse.lift.tir.expressions import Symbols
 from relax_fuse.lower.kernel_calls import prim_func
+from relax_fuse.lower.launches import sequence
 from relax_fuse.schedules.attention import widest_head
 from relax_fuse.schedules.dispatch import schedule_together
 from relax_fuse.target.options import Options, make_options, resolve_target
@@ -35,6 +36,8 @@ _RAGGED, _PREFILL, _DECODE, _SLIDING_PREFILL, _SLIDING_DECODE = range(15, 20)
 _ROPE_INLINE, _SLIDING_LAYER, _DEFAULT_WINDOW = 2, 3, 1024
 #: Each attention function ends with rotary_mode, rope_scale, rope_theta and sm_scale.
 _ROTARY_MODE = -4
+#: With no more tokens, sequences or pages in use than this, masks need only 32 bits.
+_MOST_IN_A_STEP, _PAGES_RANK = 1 << 24, 5
 _FOREIGN = "it is not the function that TVM builds for these heads"
 
 
@@ -204,6 +207,9 @@ def _unrotated(func: tirx.PrimFunc) -> tirx.PrimFunc:
 
 def _generate(role: _Role, source: SourceOp, options: Options) -> tirx.PrimFunc:
     symbols, params = Symbols(), role.stock.params
+    shapes = [x.shape for x in params if tirx.is_buffer_var(x) and len(x.shape) != _PAGES_RANK]
+    counts = list(dict.fromkeys(collect(tirx.Var, shapes))) if role.kind == "attention" else []
+    symbols.names |= {x: Symbol(x, is_extent=True, most=_MOST_IN_A_STEP) for x in counts}
     tensors = {}
     for param in filter(tirx.is_buffer_var, params):
         shape, dtype = symbols.shape(param.shape), str(param.dtype)
@@ -214,5 +220,9 @@ def _generate(role: _Role, source: SourceOp, options: Options) -> tirx.PrimFunc:
     arguments = [*(tensors.get(param) or symbols.scalar(param) for param in params), *updated]
     names = {tensor: param for param, tensor in tensors.items()} | updated
     scheduled = schedule_together(role.kind, role.contract(arguments, source), names, options)
+    func = prim_func(scheduled, params, names)
+    message = f"{source.name} takes at most {_MOST_IN_A_STEP:,} tokens, sequences or pages at once"
+    error = tvm.ir.StringImm("ValueError"), [tvm.ir.StringImm(message)]
+    limits = [tirx.AssertStmt(count <= _MOST_IN_A_STEP, *error) for count in counts]
     attrs = {OPS_ATTRIBUTE: [source.name], "s_tir": True}
-    return prim_func(scheduled, params, names).with_attrs(attrs)
+    return func.with_body(sequence([*limits, func.body])).with_attrs(attrs)

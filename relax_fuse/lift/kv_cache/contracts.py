@@ -26,7 +26,7 @@ from relax_fuse.ir.value import (
 from relax_fuse.kinds.kernel import Kernel, Store
 from relax_fuse.kinds.pointwise import PointwiseKernel
 
-from .passes import Heads, Keys, element, entry
+from .passes import Heads, Keys, element, entry, position
 from .tiles import Tiles
 
 
@@ -80,7 +80,7 @@ def paged_decode(arguments: Sequence[Any], source: SourceOp) -> list[Kernel]:
     keys = Keys(
         paged.capacity,
         lambda *at: paged.read(paged.layout, *at),
-        lambda key: op("lt", index_value(key), paged.length),
+        lambda key: op("lt", position(key), cast(paged.length, "int32")),
     )
     return [heads.attend(batch, heads.row_axis(1), sequence, TRUE, keys, source)]
 
@@ -142,7 +142,7 @@ class _Paged:
     def read(
         self, layout: Sequence[Value], which: int, key: Index, head: Index, feature: Index
     ) -> Value:
-        first, *window = layout
+        first, *window = (cast(number, "int64") for number in layout)
         if window:
             (sink, gap), place = window, index_value(key)
             moved = op("select", op("lt", place, sink), place, op("add", place, gap))

@@ -10,7 +10,18 @@ from relax_fuse.ir import running
 from relax_fuse.ir.index import ONE, ZERO, Axis, Index, Role, as_index, ravel
 from relax_fuse.ir.node import Rewriter
 from relax_fuse.ir.stage import SourceOp
-from relax_fuse.ir.value import Reduce, Tensor, Value, cast, conditional, const, load, op, reduce
+from relax_fuse.ir.value import (
+    Reduce,
+    Tensor,
+    Value,
+    cast,
+    conditional,
+    const,
+    index_value,
+    load,
+    op,
+    reduce,
+)
 from relax_fuse.kinds.attention import AttentionKernel
 from relax_fuse.kinds.kernel import Store
 
@@ -24,6 +35,11 @@ def element(tensor: Tensor, *indices: Index) -> Value:
 
 def entry(table: Tensor, offset: Index) -> Value:
     return cast(load(table, [offset]), "int64")
+
+
+def position(index: Index) -> Value:
+    """Each score compares some, so they are as narrow as the tables."""
+    return cast(index_value(index), "int32")
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,11 @@ from __future__ import annotations
 
 from relax_fuse.ir.index import Axis, Index, Role, ceil_div
 from relax_fuse.ir.stage import SourceOp
-from relax_fuse.ir.value import Tensor, Value, cast, const, index_value, lookup, op, reduce
+from relax_fuse.ir.value import Tensor, Value, cast, const, index_value, load, lookup, op, reduce
 from relax_fuse.kinds.kernel import Kernel, Store
 from relax_fuse.kinds.row import RowKernel
 
-from .passes import Heads, Keys, entry
+from .passes import Heads, Keys, entry, position
 
 #: The queries of a tile, over all the heads that share its keys.
 _ROWS = 128
@@ -48,29 +48,29 @@ class Tiles:
         """A number of the tile's sequence, as the pass over keys reads it."""
         table = self._columns.setdefault(value, Tensor("tiles", (self._tile.extent,), "int32"))
         # The last tiles of a sequence have the most keys, so they start first.
-        return entry(table, self._tile.extent - 1 - self._batch // self._heads.of_keys)
+        return load(table, [self._tile.extent - 1 - self._batch // self._heads.of_keys])
 
     def is_from(self, key: Index, first: Value) -> Value:
-        return op("le", self.kept(first), index_value(key))
+        return op("le", self.kept(first), position(key))
 
     def is_before(self, key: Index, end: Value) -> Value:
         """An empty tile sees no key."""
         end = op("select", op("lt", _integer(0), self._left), end, _integer(0))
-        return op("lt", index_value(key), self.kept(end))
+        return op("lt", position(key), self.kept(end))
 
     def is_causal(self, key: Index, end: Value, applies: Value) -> Value:
         """The sequence's last query is level with the last key, which comes just before `end`."""
         diagonal = op("select", applies, op("sub", end, self._left), end)
-        return op("le", index_value(key - self._row), self.kept(diagonal))
+        return op("le", position(key - self._row), self.kept(diagonal))
 
     def is_in_window(self, key: Index, end: Value, window: int, applies: Value) -> Value:
         """The sequence's first query is at `end`, and sees the `window` - 1 keys before it."""
         edge = op("sub", op("add", end, self._before), _integer(window))
         edge = op("select", applies, edge, _integer(-_ROWS))
-        return op("lt", self.kept(edge), index_value(key - self._row))
+        return op("lt", self.kept(edge), position(key - self._row))
 
     def kernels(self, keys: Keys, source: SourceOp) -> list[Kernel]:
-        row = index_value(self._row)
+        row = position(self._row)
         token = lookup(op("add", self.kept(self._first), row), self._tokens)
         is_real = op("lt", row, self.kept(self._left))
         attention = self._heads.attend(self._batch, self._row, token, is_real, keys, source)
