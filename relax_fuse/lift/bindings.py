@@ -8,8 +8,9 @@ from itertools import starmap
 from typing import Any
 
 import tvm
-from tvm import relax
+from tvm import relax, tirx
 
+from relax_fuse.bridge.walks import collect
 from relax_fuse.ir import dtypes
 from relax_fuse.ir.exchange import Exchange
 from relax_fuse.ir.index import ONE, ZERO
@@ -21,7 +22,6 @@ from relax_fuse.kinds.routing import MAPS, RoutingKernel
 
 from .definitions.catalogue import needs_floats, own_definition
 from .definitions.definition import Definition
-from .in_place import require_old_values
 from .legalize import Legalizer, computes_widened
 from .tir.blocks import lift
 from .tir.expressions import NotLiftable, Symbols, dtype_of
@@ -175,7 +175,9 @@ class BindingLifter:
         )
         for at, new in overwritten.items():
             self._replaced[new] = old = self._argument(call.args[1].fields[at], scope)
-            require_old_values(stages, old, new)
+            is_shared = sum(argument is old for argument in arguments) > 1
+            if is_shared and len(collect(tirx.BufferStore, func.body)) > 1:
+                raise NotLiftable(f"it may read {old.name}, which it overwrites, by another name")
         self._stages += stages
 
     def _number(self, expr: Any) -> Any:

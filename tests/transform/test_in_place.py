@@ -309,3 +309,20 @@ def test_loops_that_read_what_they_have_written_keep_their_meaning(device):
     mirrored = -np.array([7, 7, 7, 7, 11, 12, 13, 14])
     results = relax_fuse.run(module(graph, x), [x], device=device)
     np.testing.assert_array_equal(results, [mirrored, -x, 1 - x])
+
+
+@T.prim_func(private=True, s_tir=True)
+def increment_and_add(x: T.Buffer((8,), "float32"), y: T.Buffer((8,), "float32")):
+    for i in range(8):
+        x[i] = x[i] + T.float32(1)
+    for i in range(8):
+        x[i] = x[i] + y[i]
+
+
+def test_an_operand_that_is_passed_twice_is_not_lifted_as_two():
+    def graph(x):
+        y = bind(op.negative(x))
+        return op.call_tir_inplace(added(increment_and_add, "add"), relax.Tuple([y, y]), [0], ROW)
+
+    (refusal,) = relax_fuse.transform.plan_module(module(graph, uniform(8)))["main"].refusals
+    assert "by another name" in refusal.reason
