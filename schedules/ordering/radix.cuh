@@ -10,6 +10,17 @@
 
 namespace rf {
 
+// Ranking is bound by integer instructions. Spelled in C++, these two take six where three will do.
+RF_INLINE u32 bit_of(u32 word, int bit) {
+  asm("and.b32 %0, %0, %1;" : "+r"(word) : "r"(1u << bit));
+  return word;
+}
+RF_INLINE u32 inverted_unless(u32 condition, u32 bits) {
+  asm("{ .reg .pred p; setp.eq.u32 p, %1, 0; @p not.b32 %0, %0; }" : "+r"(bits) : "r"(condition));
+  return bits;
+}
+RF_INLINE u64 inverted_unless(u32 condition, u64 bits) { return condition ? bits : ~bits; }
+
 template <class Order, int Shift, int Items, int Threads, int Warp> struct RadixPass {
   using T = typename Order::Value;
   using Lanes = typename Unsigned<Warp / 8>::type;
@@ -25,11 +36,16 @@ template <class Order, int Shift, int Items, int Threads, int Warp> struct Radix
     const Share<kTile> share(length, parts);
     if (threadIdx.x < kDigits) counts[threadIdx.x] = 0;
     __syncthreads();
-    for (u32 first = share.first + threadIdx.x; first < share.end; first += kTile) {
+    for (u32 first = share.first; first < share.end; first += kTile) {
       T values[Items];
-      RF_EACH(i, Items) values[i] = element(share.row, min(first + i * Threads, share.end - 1));
-      RF_EACH(i, Items)
-        if (first + i * Threads < share.end) atomicAdd(counts + digit_of(values[i]), 1);
+      if (first + kTile <= share.end) {
+        RF_EACH(i, Items) values[i] = element(share.row, first + threadIdx.x + i * Threads);
+        RF_EACH(i, Items) atomicAdd(counts + digit_of(values[i]), 1);
+      } else {
+        _Pragma("unroll 4")
+        for (u32 at = first + threadIdx.x; at < share.end; at += Threads)
+          atomicAdd(counts + digit_of(element(share.row, at)), 1);
+      }
     }
     __syncthreads();
     if (threadIdx.x < kDigits) table[i64(blockIdx.x) * kDigits + threadIdx.x] = counts[threadIdx.x];
@@ -42,22 +58,29 @@ template <class Order, int Shift, int Items, int Threads, int Warp> struct Radix
     __shared__ int shifts[kDigits];
     __shared__ T staged_values[kTile];
     __shared__ int staged_places[kTile];
+    __shared__ u8 staged_digits[kTile];
     const Share<kTile> share(length, parts);
     const int warp = threadIdx.x / Warp, lane = threadIdx.x % Warp;
     int next = first_rank(table + share.row * parts * kDigits, share.part);
 
     for (u32 first = share.first; first < share.end; first += kTile) {
-      // Padding has the last digit and the last places, so it stays behind the tile's elements.
       T values[Items];
-      int places[Items], ranks[Items];
-      const auto at = [&](int i) { return first + (warp * Items + i) * Warp + lane; };
-      RF_EACH(i, Items) values[i] = element(share.row, min(at(i), share.end - 1));
-      RF_EACH(i, Items) places[i] = origin(share.row, min(at(i), share.end - 1));
-      const auto digit = [&](int i) {
-        return at(i) < share.end ? digit_of(values[i]) : kDigits - 1;
+      int places[Items], digits[Items], ranks[Items];
+      const u32 own = first + warp * Items * Warp + lane;
+      const auto read = [&](int i, u32 at) {
+        values[i] = element(share.row, at), places[i] = origin(share.row, at);
       };
+      if (first + kTile <= share.end) {
+        RF_EACH(i, Items) read(i, own + i * Warp);
+        RF_EACH(i, Items) digits[i] = digit_of(values[i]);
+      } else {
+        // Padding has the last digit and the last places, so it stays behind the tile's elements.
+        RF_EACH(i, Items) read(i, min(own + i * Warp, share.end - 1));
+        RF_EACH(i, Items)
+          digits[i] = own + i * Warp < share.end ? digit_of(values[i]) : kDigits - 1;
+      }
       RF_EACH(i, kDigits / Warp) slots[warp][i * Warp + lane] = 0;
-      RF_EACH(i, Items) ranks[i] = rank_in_warp(digit(i), slots[warp]);
+      RF_EACH(i, Items) ranks[i] = rank_in_warp(digits[i], slots[warp]);
       __syncthreads();
 
       // Thread d turns the warps' counts of digit d into where their entries start in the tile.
@@ -78,15 +101,17 @@ template <class Order, int Shift, int Items, int Threads, int Warp> struct Radix
 
       // The tile is put in order in shared memory first, so that neighbours store to neighbours.
       RF_EACH(i, Items) {
-        const int to = slots[warp][digit(i)] + ranks[i];
-        staged_values[to] = values[i], staged_places[to] = places[i];
+        const int to = slots[warp][digits[i]] + ranks[i];
+        staged_values[to] = values[i], staged_places[to] = places[i], staged_digits[to] = digits[i];
       }
       __syncthreads();
-      RF_EACH(i, Items)
-        if (const int from = i * Threads + threadIdx.x; first + from < share.end) {
-          const T value = staged_values[from];
-          sink(share.row, shifts[digit_of(value)] + from, value, staged_places[from]);
-        }
+      const int filled = share.end - first;
+      RF_EACH(i, Items) {
+        const int from = i * Threads + threadIdx.x;
+        const int rank = shifts[staged_digits[from]] + from, place = staged_places[from];
+        const T value = staged_values[from];
+        if (from < filled) sink(share.row, rank, value, place);
+      }
     }
   }
 
@@ -108,9 +133,8 @@ template <class Order, int Shift, int Items, int Threads, int Warp> struct Radix
   RF_INLINE static int rank_in_warp(u32 digit, u16* counts) {
     Lanes alike = ~Lanes(0);
     RF_EACH(bit, kDigitBits) {
-      const bool is_set = digit >> bit & 1;
-      const Lanes set = __ballot_sync(kWholeWarp, is_set);
-      alike &= is_set ? set : ~set;
+      const u32 masked = bit_of(digit, bit);
+      alike &= inverted_unless(masked, Lanes(__ballot_sync(kWholeWarp, masked)));
     }
     const int lower = __popcll(alike & ((Lanes(1) << threadIdx.x % Warp) - 1));
     __syncwarp();

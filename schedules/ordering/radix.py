@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from relax_fuse.emit.launch import Launch
 from relax_fuse.ir import dtypes
+from relax_fuse.ir.axes import estimate
 from relax_fuse.ir.index import ceil_div
 from relax_fuse.ir.value import Tensor, cast, index_value, load
 from relax_fuse.kinds.ordering import SortKernel
@@ -18,7 +19,10 @@ _DIGIT_BITS = 8
 def radix_passes(kernel: SortKernel, hardware: Hardware, shortest: int) -> list[Launch]:
     """For rows longer than `shortest`."""
     (row,), column, length = kernel.axes, kernel.ordered[0].axis, kernel.length
-    items, most = _ITEMS // key_words(kernel), _BLOCKS_PER_SM * hardware.sm_count
+    most = _BLOCKS_PER_SM * hardware.sm_count
+    # A tile is half as large for wide keys, and where whole ones would not fill the GPU.
+    is_small = estimate(row.extent * length) < most * _ITEMS * _THREADS
+    items = _ITEMS // max(key_words(kernel), 1 + is_small)
     parts = parts_of_rows(row.extent, ceil_div(length, items * _THREADS), most)
     blocks, elements = row.extent * parts, row.extent * length
     # Scratch exists whichever launches run, so many short rows must not make it large.

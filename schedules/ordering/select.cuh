@@ -11,11 +11,12 @@
 
 namespace rf {
 
-template <int N> constexpr int kPowerOfTwo = 2 * kPowerOfTwo<(N + 1) / 2>;
-template <> constexpr int kPowerOfTwo<1> = 1;
-
 // Finds the first Count entries. A tile has Items for each thread, and so has the pool Pooled.
-template <class Order, int Count, int Items, int Pooled, int Threads, int Warp> class Selection {
+//
+// A selection stops at any cut that leaves from Count to Kept entries, which spares most digits.
+// Kept is a power of two: the size of the network that sorts them at the end.
+template <class Order, int Count, int Kept, int Items, int Pooled, int Threads, int Warp>
+class Selection {
  public:
   using Key = typename Order::Key;
   static constexpr int kTile = Items * Threads;
@@ -32,29 +33,30 @@ template <class Order, int Count, int Items, int Pooled, int Threads, int Warp> 
     store_in_order(element, sink);
   }
 
-  // The first of two launches. Each block leaves the first Count entries of its share, unordered.
+  // The first of two launches. Each block leaves Kept entries for its share, unordered.
   template <class Element>
   RF_INLINE void nominate(int parts, Key* keys, u32* places, Element element) {
     const Share<kTile> share(length_, parts);
     offer_elements(share.row, share.first, share.end, element);
     settle();
-    for (int at = threadIdx.x; at < Count; at += Threads) {
+    for (int at = threadIdx.x; at < Kept; at += Threads) {
       const Candidate candidate = pooled(at);
-      keys[blockIdx.x * Count + at] = candidate.key;
-      places[blockIdx.x * Count + at] = candidate.place;
+      keys[blockIdx.x * Kept + at] = candidate.key;
+      places[blockIdx.x * Kept + at] = candidate.place;
     }
   }
 
   template <class Element, class Sink>
   RF_INLINE void elect(int parts, const Key* keys, const u32* places, Element element, Sink sink) {
-    offer(blockIdx.x * parts * Count, (blockIdx.x + 1) * parts * Count,
-          [&](u32 at) { return Candidate{keys[at], places[at]}; });
+    offer<true>(blockIdx.x * parts * Kept, (blockIdx.x + 1) * parts * Kept,
+                [&](u32 at) { return Candidate{keys[at], places[at]}; });
     store_in_order(element, sink);
   }
 
  private:
+  using E = Entry<Order::kBits, 32>;
   static constexpr int kPool = Pooled * Threads;
-  static_assert(kPool >= Count);
+  static_assert(kPool >= Kept && Kept >= Count);
   static constexpr u32 kNowhere = ~0u;
 
   struct Candidate {
@@ -84,15 +86,16 @@ template <class Order, int Count, int Items, int Pooled, int Threads, int Warp> 
     return at < filled_ ? Candidate{shared_.keys[at], shared_.places[at]} : padding();
   }
   RF_INLINE bool makes_cut(Candidate x) const {
-    return (x.key < cut_.key) | ((x.key == cut_.key) & (x.place <= cut_.place));
+    return !(E::of(cut_.key, cut_.place) < E::of(x.key, x.place));
   }
 
   template <class Element>
   RF_INLINE void offer_elements(i64 row, u32 first, u32 end, Element element) {
-    offer(first, end, [&](u32 place) { return Candidate{Order::key(element(row, place)), place}; });
+    offer<false>(first, end,
+                 [&](u32 place) { return Candidate{Order::key(element(row, place)), place}; });
   }
 
-  template <class Source> RF_INLINE void offer(u32 first, u32 end, Source source) {
+  template <bool HasPadding, class Source> RF_INLINE void offer(u32 first, u32 end, Source source) {
     for (; first < end; first += kTile) {
       Candidate own[Items + Pooled];
       if (first + kTile <= end) {
@@ -104,29 +107,26 @@ template <class Order, int Count, int Items, int Pooled, int Threads, int Warp> 
           if (at >= end) own[i] = padding();
         }
       }
-      if (!admit<Items>(own)) thin_out(own);
+      const bool must_overflow = !HasPadding && !filled_ && min<u32>(end - first, kTile) > kPool;
+      if (must_overflow || !admit<Items>(own)) thin_out(own);
     }
   }
 
   // Adds to the pool those of the first N that make the cut, unless they are too many.
   template <int N> RF_INLINE bool admit(const Candidate* own) {
-    int wanted = 0, of_warp, start = 0;
-    RF_EACH(i, N) wanted += makes_cut(own[i]);
-    int at = TeamScan<Sum, Warp, 1, Threads, Warp>::before(wanted, of_warp);
-    if (threadIdx.x % Warp == 0 && of_warp) start = atomicAdd(&shared_.claimed, of_warp);
-    at += __shfl_sync(kWholeWarp, start, 0);
+    RF_EACH(i, N)
+      if (makes_cut(own[i]))
+        if (const int at = atomicAdd(&shared_.claimed, 1); at < kPool)
+          shared_.keys[at] = own[i].key, shared_.places[at] = own[i].place;
     __syncthreads();
     const int claimed = shared_.claimed;
     if (claimed > kPool) return false;
-    if (wanted)
-      RF_EACH(i, N)
-        if (makes_cut(own[i])) shared_.keys[at] = own[i].key, shared_.places[at++] = own[i].place;
     filled_ = claimed;
     __syncthreads();
     return true;
   }
 
-  // Leaves in the pool the first Count of it and `own`, whose last Pooled are free for it.
+  // Leaves in the pool the first few of it and `own`, whose last Pooled are free for it.
   template <int N> RF_INLINE void thin_out(Candidate (&own)[N]) {
     RF_EACH(i, Pooled) own[N - Pooled + i] = pooled(i * Threads + threadIdx.x);
     int wanted = Count;
@@ -139,11 +139,11 @@ template <class Order, int Count, int Items, int Pooled, int Threads, int Warp> 
   }
   RF_INLINE void settle() {
     Candidate own[Pooled];
-    if (filled_ > Count) thin_out(own);
+    if (filled_ > Kept) thin_out(own);
   }
 
-  // A bound on the least `wanted` of all threads' words, which have `bits` bits. If it also bounds
-  // others, `wanted` is left as how many of those equal to it are wanted, and else as zero.
+  // A bound on the least `wanted` of all threads' words, which have `bits` bits. If too many equal
+  // it, `wanted` is left as how many of those are wanted, and else as zero.
   template <class Word, int N, class Of> RF_INLINE Word narrow(int bits, int& wanted, Of word) {
     Word prefix = 0;
     _Pragma("unroll 1")
@@ -156,7 +156,8 @@ template <class Order, int Count, int Items, int Pooled, int Threads, int Warp> 
       __syncthreads();
       prefix |= Word(shared_.digit) << shift;
       wanted -= shared_.before;
-      if (wanted == shared_.size) return wanted = 0, prefix | ((Word(1) << shift) - 1);
+      if (shared_.size - wanted <= Kept - Count)
+        return wanted = 0, prefix | ((Word(1) << shift) - 1);
     }
     return prefix;
   }
@@ -180,10 +181,9 @@ template <class Order, int Count, int Items, int Pooled, int Threads, int Warp> 
   }
 
   template <class Element, class Sink> RF_INLINE void store_in_order(Element element, Sink sink) {
-    using E = Entry<Order::kBits, 32>;
-    constexpr int kSize = kPowerOfTwo<Count>, kEach = (kSize + Threads - 1) / Threads;
+    constexpr int kEach = (Kept + Threads - 1) / Threads;
     settle();
-    Network<E, kSize / kEach, kEach, Threads, Warp> network;
+    Network<E, Kept / kEach, kEach, Threads, Warp> network;
     RF_EACH(i, kEach) {
       const Candidate candidate = pooled(i * Threads + threadIdx.x);
       network.entries[i] = E::of(candidate.key, candidate.place);

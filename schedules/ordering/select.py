@@ -22,11 +22,13 @@ _BLOCKS_PER_SM = 3
 _MOST_KEPT = 4
 #: The pool's size, for each entry that is kept. The rest is room for those that make the cut.
 _POOL_SHARE = 1.5
+#: Room for the ties at the cut.
+_SLACK = 8
 _TYPICAL_LENGTH = 1 << 20
 
 
 def selection(kernel: SortKernel, hardware: Hardware) -> list[Launch]:
-    rows, count = kernel.axes[0].extent, int(kernel.count.hi)
+    rows, count = kernel.axes[0].extent, _kept(kernel)
     length = kernel.length.constant or _TYPICAL_LENGTH
     block = _Block.streaming(length, kernel, hardware)
     # More parts would take longer to merge than they save.
@@ -57,6 +59,12 @@ def selection(kernel: SortKernel, hardware: Hardware) -> list[Launch]:
     return [*when(op("logical_not", is_shared), [whole]), *when(is_shared, [nominate, elect])]
 
 
+def _kept(kernel: SortKernel) -> int:
+    """The most entries that a selection leaves."""
+    wanted = power_of_two_at_least(kernel.count.hi + _SLACK)
+    return min(wanted, MOST_SELECTED // key_words(kernel))
+
+
 @dataclass(frozen=True)
 class _Block:
     """Each thread takes `items` entries of a tile, and `pooled` of the pool."""
@@ -69,7 +77,7 @@ class _Block:
 
     @classmethod
     def streaming(cls, entries: int, kernel: SortKernel, hardware: Hardware) -> _Block:
-        count, most = kernel.count.hi, _MOST_ITEMS // key_words(kernel)
+        count, most = _kept(kernel), _MOST_ITEMS // key_words(kernel)
         for_tile = min(max(entries / most, _FEWEST_THREADS), _MOST_THREADS)
         threads = power_of_two_at_least(max(for_tile, count * key_words(kernel) / _MOST_KEPT))
         items, pooled = (math.ceil(n / threads) for n in (entries, _POOL_SHARE * count))
@@ -80,5 +88,12 @@ class _Block:
         return self.items * self.threads
 
     def selection(self, call: Call) -> str:
-        shape = self.kernel.count.constant, self.items, self.pooled, self.threads, self.warp
+        shape = (
+            self.kernel.count.constant,
+            _kept(self.kernel),
+            self.items,
+            self.pooled,
+            self.threads,
+            self.warp,
+        )
         return f"Selection<{order_of(self.kernel)}, {', '.join(map(str, shape))}>({call.length()})"

@@ -22,8 +22,8 @@ _MOST_THREADS = 1024
 _LARGEST_QUICK_TEAM = 256
 _THREADS_PER_SM = 1024
 _LONG_ROW = 8192
-#: The team of a row that is too long to hold. Two such blocks share an SM.
-_STREAMING_TEAM = 512
+#: Streamed rows share an SM while they are short enough for L2 to keep them between passes.
+_STREAMING_TEAM, _SHARING_VECTORS = 512, 10_000
 #: A shorter row does not repay treating its ends apart.
 _SHORTEST_PEELED = 1024
 _ALIGNED = as_index(1 << 10)
@@ -88,7 +88,7 @@ def _team_for(vectors: int, lanes: int) -> int:
     largest = max(min(preferred, _LARGEST_QUICK_TEAM), fewest)
     if largest > _MOST_THREADS // 2:
         is_held = vectors <= _MOST_THREADS * held_vectors(2 * lanes)
-        return _MOST_THREADS if is_held else _STREAMING_TEAM
+        return _STREAMING_TEAM if not is_held and vectors <= _SHARING_VECTORS else _MOST_THREADS
     teams = [team for team in (largest, largest // 2) if team >= max(fewest, min(largest, 32))]
     return min(teams, key=lambda team: math.ceil(vectors / team) * team)
 

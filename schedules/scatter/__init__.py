@@ -9,7 +9,7 @@ from relax_fuse.emit.launch import Launch
 from relax_fuse.emit.spelling import Parameters, c_type
 from relax_fuse.emit.tiling import position
 from relax_fuse.ir import dtypes
-from relax_fuse.ir.axes import estimate, size, spread
+from relax_fuse.ir.axes import size, spread
 from relax_fuse.ir.index import ZERO, ceil_div
 from relax_fuse.ir.node import Rewriter, substitute
 from relax_fuse.ir.value import less, op
@@ -21,10 +21,6 @@ from ..pointwise import schedule_pointwise
 from .combining import THREADS, combiner, fill_run, update_lanes
 from .in_order import in_order
 
-#: Of each thread, once there are updates enough to fill the GPU.
-_VECTORS_IN_FLIGHT = 2
-_THREADS_PER_SM = 2048
-
 
 def schedule_scatter(kernel: ScatterKernel, options: Options) -> list[Launch]:
     (store,) = kernel.stores
@@ -34,28 +30,26 @@ def schedule_scatter(kernel: ScatterKernel, options: Options) -> list[Launch]:
     if options.deterministic and rounds and size(kernel.entries).hi > 1:
         combining = in_order(kernel, options)
     else:
-        combining = [_atomically(kernel, options)]
+        combining = [_atomically(kernel)]
     return combining if kernel.overwritten else [schedule_pointwise(fill, options), *combining]
 
 
-def _atomically(kernel: ScatterKernel, options: Options) -> Launch:
+def _atomically(kernel: ScatterKernel) -> Launch:
     scatter, (result,), lanes = kernel.scatter, kernel.outputs, update_lanes(kernel)
     updates = size(scatter.axes)
-    is_many = estimate(updates) / lanes > 4 * _THREADS_PER_SM * options.hardware.sm_count
-    unroll = _VECTORS_IN_FLIGHT if is_many else 1
-    blocks = ceil_div(updates // lanes, THREADS * unroll)
+    blocks = ceil_div(updates // lanes, THREADS)
     emitter = Emitter(Parameters(kernel.outputs))
     block, thread = emitter.place(blocks, THREADS)
-    u, lane = emitter.unroll("u", unroll), emitter.unroll("lane", lanes, lanes=True)
-    at = position((block * unroll + u) * THREADS + thread, lane, lanes, updates)
+    lane = emitter.unroll("lane", lanes, lanes=True)
+    at = position(block * THREADS + thread, lane, lanes, updates)
     place = Rewriter(spread(at.index, scatter.axes))
     start, update = substitute(place(scatter.offset), {lane: ZERO}), place(scatter.update)
     # An empty result has no row for an index to clamp to.
     live = op("logical_and", at.live, less(ZERO, result.size))
     emitter.compute(start, update, live)
-    with emitter.block(f"{emitter.each(u)}if ({emitter.text(live)}) {{"):
+    with emitter.block(f"if ({emitter.text(live)}) {{"):
         emitter.line(f"{c_type(scatter.dtype)} run[{lanes}];")
         fill_run(emitter, lane, update)
         emitter.line(f"combine_run<{combiner(kernel)}>({emitter.address(result, start)}, run);")
-    schedule, headers = f"{unroll} x {lanes} updates a thread", ("scatter/combining.cuh",)
+    schedule, headers = f"atomics on runs of {lanes}", ("scatter/combining.cuh",)
     return Launch(schedule, emitter.parameters, emitter.lines, blocks, THREADS, headers=headers)

@@ -35,7 +35,7 @@ def test_rows_are_gathered_scaled_and_added_as_vectors(device):
     given, expected = graph_of(500, 1.5)
     mod = module(messages, *given)
     (kernel,) = relax_fuse.explain(mod).kernels
-    assert "1 x 4 updates a thread" in kernel.schedules
+    assert "atomics on runs of 4" in kernel.schedules
     np.testing.assert_array_equal(relax_fuse.run(mod, given, device=device), expected)
 
 
