@@ -13,7 +13,8 @@ from tvm.target import Target
 
 from relax_fuse.bridge.walks import written_buffers
 from relax_fuse.guard.generated.known_indices import refuse_known_bad_indices
-from relax_fuse.ir.stage import SourceOp
+from relax_fuse.ir import dtypes
+from relax_fuse.ir.stage import Scatter, SourceOp
 from relax_fuse.ir.value import Tensor
 from relax_fuse.kinds.kernel import Kernel
 from relax_fuse.lift.tir.blocks import Argument, lift
@@ -126,6 +127,9 @@ def _plan(func: tirx.PrimFunc, hardware: Hardware, trap: bool) -> _Plan:
     if not outputs:
         raise NotLiftable("it stores to none of its parameters")
     stages = lift(func, arguments, outputs, SourceOp(0, _name_of(func), ""), keeps_outputs=True)
+    scatters = [stage.body for stage in stages if isinstance(stage.body, Scatter)]
+    if any(x.combine in ("add", "mul") and x.dtype in dtypes.FLOATS for x in scatters):
+        raise NotLiftable("atomics would change the order in which it combines floats")
     kernels = group_stages(stages, outputs, abilities(hardware), trap=trap, pinned=outputs).kernels
     return _Plan({tensor: param for param, tensor in tensors.items()}, kernels)
 

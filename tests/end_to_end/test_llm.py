@@ -1,6 +1,9 @@
 """Whole language models in `relax.frontend.nn`, compiled under the defaults."""
 
+import runpy
+
 import pytest
+from support import ROOT
 from support.llm import paged_llama
 from support.paged_cache import without_spares
 
@@ -35,3 +38,9 @@ def test_a_mixtral_passes_the_check(mixtral, device):
         without_spares(mixtral), calls=calls, device=device, quiet=True, aim=0
     )
     assert result.ok, result
+
+
+@pytest.mark.slow
+def test_the_example_generates_pytorchs_tokens():
+    pytest.importorskip("transformers")
+    runpy.run_path(str(ROOT / "examples" / "generate_relax.py"))["main"]()
