@@ -54,6 +54,15 @@ template <class T>
 constexpr bool is_narrow =
     is_same<T, f16> || is_same<T, bf16> || is_same<T, e4m3> || is_same<T, e5m2>;
 
+// The type in which tensor cores add up products of T.
+template <class T> struct SumOf {
+  using type = f32;
+};
+template <> struct SumOf<i8> {
+  using type = i32;
+};
+template <class T> using Accumulator = typename SumOf<T>::type;
+
 template <int Bytes> struct Unsigned;
 template <> struct Unsigned<1> {
   using type = u8;

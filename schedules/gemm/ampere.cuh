@@ -46,7 +46,7 @@ RF_INLINE void ampere(Tiles tiles, StepsOf steps_of, A a, B b, Epilogue epilogue
     if constexpr (!kComputes) meanwhile();
   };
 
-  f32 sums[kBlocks][B::kParts * 32] = {};
+  Accumulator<T> sums[kBlocks][B::kParts * 32] = {};
   RF_EACH(stage, Stages - 1) load_step(steps.first + stage, stage, [] {});
   for (int step = steps.first, stage = 0; step < steps.end;
        ++step, stage = stage + 1 == Stages ? 0 : stage + 1) {

@@ -7,13 +7,17 @@ from collections.abc import Mapping, Sequence
 from relax_fuse.emit.emitter import Emitter, Given
 from relax_fuse.emit.overwriting import leave_to_owners
 from relax_fuse.emit.tiling import Lanes, position
+from relax_fuse.emit.vectors import window
 from relax_fuse.ir import dtypes
+from relax_fuse.ir.axes import is_contiguous
 from relax_fuse.ir.index import ONE, ZERO, Index, Var
-from relax_fuse.ir.node import Rewriter, postorder
+from relax_fuse.ir.node import Rewriter, postorder, substitute
 from relax_fuse.ir.value import TRUE, Op, Value, cast, less, op
 from relax_fuse.kinds.kernel import Store
+from relax_fuse.target.hardware import VECTOR_BYTES
 
 _ROWS, _ROW_STEP, _LANES = 4, 4, 8
+_ELEMENT_ROWS, _WARP = 16, 32
 
 
 def staged_dtype(stores: Sequence[Store], sums: Sequence[Value]) -> str:
@@ -28,6 +32,16 @@ def staged_dtype(stores: Sequence[Store], sums: Sequence[Value]) -> str:
     return sums[0].dtype
 
 
+def is_ragged(store: Store, n: Var) -> bool:
+    """Whether it runs along memory, but from rows that allow no vector of over two elements."""
+    if not is_contiguous(store.offset, n) or n.extent.factor % 4:
+        return is_contiguous(store.offset, n)
+    lane = Var("lane", 4)
+    offset = substitute(store.offset, {n: Var("vector", n.extent // 4) * 4 + lane})
+    run = window(store.tensor, offset, [lane])
+    return run is None or run.width < min(4, VECTOR_BYTES // store.tensor.itemsize)
+
+
 def emit_epilogue(
     emitter: Emitter,
     stores: Sequence[Store],
@@ -37,20 +51,27 @@ def emit_epilogue(
     *,
     is_stored: Value = TRUE,
     of_rows: Mapping[Value, str] | None = None,
+    by_elements: bool = False,
 ) -> None:
     """The body of `epilogue(batch, m, n)`.
 
     `sums` has the type in which each arrives, and `padded` the extents of m and n in whole tiles.
-    `of_rows` names arrays that hold a value for each of the thread's rows.
+    `of_rows` names arrays that hold a value for each of the thread's rows. fragments.cuh explains
+    `by_elements`.
     """
     (m, rows), (n, columns) = padded.items()
-    first_row = emitter.argument("m", rows - _ROW_STEP * (_ROWS - 1))
-    vector = emitter.argument("n", columns // _LANES)
-    u = emitter.unroll("u", _ROWS)
-    lanes = Lanes.unroll(emitter, _LANES, n.extent)
-    row = position(first_row + u * _ROW_STEP, ZERO, 1, m.extent)
-    column = lanes.of(vector, n.extent)
-    arriving = [Given(dtype, u.free | lanes.index.free) for dtype in sums.values()]
+    count, step = (_ELEMENT_ROWS, 1) if by_elements else (_ROWS, _ROW_STEP)
+    first_row = emitter.argument("m", rows - step * (count - 1))
+    vector = emitter.argument("n", columns - _WARP if by_elements else columns // _LANES)
+    u = emitter.unroll("u", count)
+    row = position(first_row + u * step, ZERO, 1, m.extent)
+    if by_elements:
+        own = emitter.unroll("i", 2)
+        column = position(vector + own * _WARP, ZERO, 1, n.extent)
+    else:
+        lanes = Lanes.unroll(emitter, _LANES, n.extent)
+        own, column = lanes.index, lanes.of(vector, n.extent)
+    arriving = [Given(dtype, u.free | own.free) for dtype in sums.values()]
     place = Rewriter({m: row.index, n: column.index, **batch})
     for value, given in zip(sums, arriving, strict=True):
         place.done[value] = cast(given, value.dtype)
@@ -69,7 +90,7 @@ def emit_epilogue(
     emitter.fetch(roots, without=arriving)
     with emitter.block("return [=](const auto& sums) {", "};"):
         for number, given in enumerate(arriving):
-            emitter.provide(given, f"sums[{number}]", u.free, lanes.index)
+            emitter.provide(given, f"sums[{number}]", u.free, own)
         emitter.compute(*roots)
         for store, offset, value, live in placed:
             emitter.store(store.tensor, offset, value, live, adds=store.onto is not None)

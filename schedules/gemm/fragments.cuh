@@ -25,9 +25,22 @@ RF_INLINE void load_matrices(u32 (&r)[4], const u8* tile, int row, int slice) {
 // A warp turns 16 x 64 accumulators at a time through this much shared memory of its own.
 template <class Sum> constexpr int kStagingBytes = 16 * 64 * sizeof(Sum);
 
-// From fragments, where fragment[4 * j + 2 * h + e] is row lane / 4 + 8 * h and column
-// 8 * j + 2 * (lane % 4) + e, to rows lane / 8 + 4 * u and columns 8 * (lane % 8) + i.
-template <class Sum> RF_INLINE void turn(const f32* fragment, u8* staging, Sum (&sums)[4][8]) {
+// An epilogue whose rows are not aligned has no use for vectors. It gets `sums[p][u][i]` for row
+// m + u and column n + 32 * i, so that a warp's scalar accesses lie side by side.
+template <class Epilogue> struct ByElements : Epilogue {};
+template <class Epilogue> RF_INLINE ByElements<Epilogue> by_elements(Epilogue epilogue) {
+  return {epilogue};
+}
+template <class Epilogue> constexpr bool is_by_elements = false;
+template <class Epilogue> constexpr bool is_by_elements<ByElements<Epilogue>> = true;
+
+template <class Sum> RF_INLINE Sum* staged(u8* staging, int row, int chunk) {
+  if constexpr (sizeof(Sum) == 2) return reinterpret_cast<Sum*>(staging + swizzled(row, chunk));
+  else return reinterpret_cast<Sum*>(staging + row * 256 + (chunk ^ row % 4 * 2 ^ chunk / 8) * 16);
+}
+
+// fragment[4 * j + 2 * h + e] is row lane / 4 + 8 * h and column 8 * j + 2 * (lane % 4) + e.
+template <class Sum, class Total> RF_INLINE void stage(const Total* fragment, u8* staging) {
   const int lane = threadIdx.x % 32;
   __syncwarp();
   if constexpr (sizeof(Sum) == 2) {
@@ -36,28 +49,39 @@ template <class Sum> RF_INLINE void turn(const f32* fragment, u8* staging, Sum (
       RF_EACH(i, 4)
         words[i] = narrow<Sum>(fragment[4 * j + 2 * i], fragment[4 * j + 2 * i + 1]).bits;
 #if __CUDA_ARCH__ >= 900
-      ptx::store_matrices(ptx::shared_address(staging + swizzled(lane % 16, j + lane / 16)), words);
+      ptx::store_matrices(ptx::shared_address(staged<Sum>(staging, lane % 16, j + lane / 16)), words);
 #else
       RF_EACH(i, 4)
-        reinterpret_cast<u32*>(staging + swizzled(lane / 4 + i % 2 * 8, j + i / 2))[lane % 4] =
+        reinterpret_cast<u32*>(staged<Sum>(staging, lane / 4 + i % 2 * 8, j + i / 2))[lane % 4] =
             words[i];
 #endif
     }
-    __syncwarp();
-    RF_EACH(u, 4)
-      load<8, 8>(sums[u], reinterpret_cast<Sum*>(staging + swizzled(lane / 8 + 4 * u, lane % 8)));
   } else {
-    const auto at = [=](int row, int chunk) {
-      return reinterpret_cast<Sum*>(staging + row * 256 + (chunk ^ row % 4 * 2 ^ chunk / 8) * 16);
-    };
     RF_EACH(j, 8)
       RF_EACH(h, 2)
-        store<2, 2>(at(lane / 4 + 8 * h, 2 * j + lane % 4 / 2) + lane % 2 * 2,
+        store<2, 2>(staged<Sum>(staging, lane / 4 + 8 * h, 2 * j + lane % 4 / 2) + lane % 2 * 2,
                     fragment + 4 * j + 2 * h);
-    __syncwarp();
-    RF_EACH(u, 4)
-      RF_EACH(half, 2) load<4, 4>(sums[u] + 4 * half, at(lane / 8 + 4 * u, lane % 8 * 2 + half));
   }
+  __syncwarp();
+}
+
+// Rows lane / 8 + 4 * u and columns 8 * (lane % 8) + i.
+template <class Sum> RF_INLINE void unstage(u8* staging, Sum (&sums)[4][8]) {
+  constexpr int kLanes = 16 / sizeof(Sum), kChunks = 8 / kLanes;
+  const int lane = threadIdx.x % 32;
+  RF_EACH(u, 4)
+    RF_EACH(c, kChunks)
+      load<kLanes, kLanes>(sums[u] + kLanes * c,
+                           staged<Sum>(staging, lane / 8 + 4 * u, lane % 8 * kChunks + c));
+}
+// Rows u and columns lane + 32 * i.
+template <class Sum> RF_INLINE void unstage(u8* staging, Sum (&sums)[16][2]) {
+  constexpr int kLanes = 16 / sizeof(Sum);
+  RF_EACH(u, 16)
+    RF_EACH(i, 2) {
+      const int column = threadIdx.x % 32 + 32 * i;
+      load<1, 1>(sums[u] + i, staged<Sum>(staging, u, column / kLanes) + column % kLanes);
+    }
 }
 
 // Runs the epilogue over one warp's accumulators: Blocks blocks of 16 rows, RowStep apart, by
@@ -70,17 +94,21 @@ template <class Sum, int Parts, int Blocks, int RowStep, int Columns, class Epil
 
   RF_INLINE auto start(int piece = 0) const {
     const int lane = threadIdx.x % 32;
-    return epilogue(batch, m + piece / kAcross * RowStep + lane / 8,
-                    n / 8 + piece % kAcross * 8 + lane % 8);
+    const int row = m + piece / kAcross * RowStep, column = piece % kAcross * 64;
+    if constexpr (is_by_elements<Epilogue>) return epilogue(batch, row, n + column + lane);
+    else return epilogue(batch, row + lane / 8, n / 8 + column / 8 + lane % 8);
   }
 
   // Each piece's loads start before the piece ahead of it is computed.
-  template <int Piece = 0, class Finish>
-  RF_INLINE void run(const f32 (&fragments)[Blocks][Parts * Columns / 2],
+  template <int Piece = 0, class Total, class Finish>
+  RF_INLINE void run(const Total (&fragments)[Blocks][Parts * Columns / 2],
                      const Finish& finish) const {
-    Sum sums[Parts][4][8];
-    RF_EACH(p, Parts)
-      turn(fragments[Piece / kAcross] + (p * Columns + Piece % kAcross * 64) / 2, staging, sums[p]);
+    constexpr int kRows = is_by_elements<Epilogue> ? 16 : 4;
+    Sum sums[Parts][kRows][32 / kRows];
+    RF_EACH(p, Parts) {
+      stage<Sum>(fragments[Piece / kAcross] + (p * Columns + Piece % kAcross * 64) / 2, staging);
+      unstage(staging, sums[p]);
+    }
     if constexpr (Piece + 1 < kPieces) {
       const auto next = start(Piece + 1);
       finish(sums);

@@ -39,6 +39,7 @@ template <class T, class Sum, int Stages, int Cluster, int Slices, bool PingPong
           class StepsOf, class A, class B>
 struct Hopper {
   static_assert(Cluster == 1 || Slices == 1);
+  using Total = Accumulator<T>;
   static constexpr int kRoutes = A::kRoutes | B::kRoutes;
   // With fewer than 64 rows loaded, wgmma reads on into the right operand, for sums that none uses.
   static constexpr int kRows = A::kRows < 64 ? 64 : PingPong ? A::kRows : A::kRows / 2;
@@ -175,7 +176,7 @@ struct Hopper {
           continue;
         }
       }
-      f32 sums[kBlocks][B::kRows / 2];
+      Total sums[kBlocks][B::kRows / 2];
       u32 unreleased = 0;
       if constexpr (is_same<Scaling, Unscaled>) {
         unreleased = accumulate(sums, at, steps, first_row, multiply);
@@ -201,10 +202,10 @@ struct Hopper {
   }
 
   // The sums pass through the ring, which has carried its last stage.
-  RF_INLINE void add_slices(f32 (&sums)[kBlocks][B::kRows / 2], int warp, bool has_rows) const {
+  RF_INLINE void add_slices(Total (&sums)[kBlocks][B::kRows / 2], int warp, bool has_rows) const {
     constexpr int kVectors = B::kRows / 8, kWarps = PingPong ? 4 : 8;
     static_assert(kWarps * 32 * sizeof(sums) <= StageRing::kDataBytes);
-    f32* own = reinterpret_cast<f32*>(shared) + (warp * 32 + threadIdx.x % 32) * 4;
+    Total* own = reinterpret_cast<Total*>(shared) + (warp * 32 + threadIdx.x % 32) * 4;
     const auto at = [](int i, int j) { return (i * kVectors + j) * kWarps * 32 * 4; };
     ptx::sync_at<kWarps * 32>(1);
     if (has_rows && slice() > 0)
@@ -215,7 +216,7 @@ struct Hopper {
       RF_EACH(other, Slices - 1)
         RF_EACH(i, kBlocks)
           RF_EACH(j, kVectors) {
-            f32 theirs[4];
+            Total theirs[4];
             load<4, 4>(theirs, ptx::in_block<Slices>(other + 1, own) + at(i, j));
             RF_EACH(e, 4) sums[i][4 * j + e] = add(sums[i][4 * j + e], theirs[e]);
           }
@@ -229,7 +230,7 @@ struct Hopper {
   }
 
   template <int Blocks, class Multiply>
-  RF_INLINE static void start_products(f32 (&sums)[Blocks][B::kRows / 2], u32 stage, int row,
+  RF_INLINE static void start_products(Total (&sums)[Blocks][B::kRows / 2], u32 stage, int row,
                                        bool accumulates, Multiply multiply) {
     ptx::begin_products();
     RF_EACH(slice, 4)
@@ -242,7 +243,7 @@ struct Hopper {
 
   // Leaves the last step's products in flight, and returns the stage that they read.
   template <class Multiply>
-  RF_INLINE u32 accumulate(f32 (&sums)[kBlocks][B::kRows / 2], Cursor<Stages>& at, Steps steps,
+  RF_INLINE u32 accumulate(Total (&sums)[kBlocks][B::kRows / 2], Cursor<Stages>& at, Steps steps,
                            int row, Multiply multiply) const {
     u32 previous = 0;
     _Pragma("unroll 1")

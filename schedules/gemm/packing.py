@@ -33,7 +33,9 @@ _ALIGNMENT = 16
 def pack_operands(problem: Problem, options: Options) -> tuple[list[Launch], Problem]:
     """The launches that pack, and the problem that reads what they wrote."""
     batch, m, n, k = (extent.constant or 0 for extent in problem.extents)
-    is_large = problem.dtype in dtypes.HALVES and batch * m * n * k >= _FEWEST_TERMS
+    is_large = (
+        problem.uses_tensor_cores and not problem.scales and batch * m * n * k >= _FEWEST_TERMS
+    )
     if not is_large or options.is_linked or skips_work(problem):
         return [], problem
     launches, packed = [], {}
@@ -45,7 +47,8 @@ def pack_operands(problem: Problem, options: Options) -> tuple[list[Launch], Pro
                 launch = schedule_pointwise(copying, options)
                 name = f"{read.tensor.name} packed, {launch.schedule}"
                 launches.append(replace(launch, schedule=name, scratch=tuple(copying.outputs)))
-                packed[cast(operand.value, "float32")] = cast(packed_value, "float32")
+                wide = problem.products[0].dtype
+                packed[cast(operand.value, wide)] = cast(packed_value, wide)
     return launches, read_problem(problem.kernel.rewritten(Rewriter(packed)), options)
 
 
@@ -67,6 +70,8 @@ def _scattered_load(operand: Operand) -> Load | None:
 def _packing(problem: Problem, operand: Operand, read: Load) -> tuple[PointwiseKernel, Value]:
     """The kernel that copies `operand`, and the operand as a load of the copy."""
     along, across = sorted((operand.k, operand.rows), key=lambda axis: _span(read.offset, axis))
+    if problem.dtype not in dtypes.HALVES:
+        along, across = operand.k, operand.rows
     outer = [axis for axis in (problem.kernel.axes[0],) if axis in read.free] + [across]
     pitch = ceil_div(along.extent, _ALIGNMENT) * _ALIGNMENT
     padded = Var("along", pitch)

@@ -8,19 +8,35 @@
 
 namespace rf::gemm {
 
-// Turns a tile's lines into [k][row], which is what an outer product reads.
-template <class T, bool KMajor, int Pitch, int Threads, bool IsLeft> struct TransposingSink {
-  static constexpr int kLanes = 16 / sizeof(T), kDepth = 8 * kLanes;
-  T* tile;
+// A tile as [k][row], which is what an outer product reads. What a warp reads at once lies side by
+// side, and each chunk of k shifts the rows by four, so that what it writes spreads over the banks.
+template <class T, int Rows, bool IsLeft> struct PlainTile {
+  static constexpr int kLanes = 16 / sizeof(T), kDepth = 8 * kLanes, kElements = kDepth * Rows;
+  T* data;
 
-  RF_INLINE TransposingSink after(int rows) const { return {tile + rows}; }
-  RF_INLINE void put(int u, const T* values) const {
-    const int line = threadIdx.x / 8 + u * (Threads / 8), chunk = threadIdx.x % 8;
+  // A thread's rows lie 4 apart, and here become neighbours. Its 8 columns become two fours.
+  RF_INLINE static int place(int row) {
+    return IsLeft ? row / 16 * 16 + row % 4 * 4 + row / 4 % 4
+                  : row / 64 * 64 + row / 4 % 2 * 32 + row / 8 % 8 * 4 + row % 4;
+  }
+  RF_INLINE T* at(int k, int place) const { return data + k * Rows + (place ^ k / kLanes * 4); }
+  RF_INLINE void read(T* four, int k, int place) const {
+    load<4, (kLanes < 4 ? kLanes : 4)>(four, at(k, place));
+  }
+};
+
+template <class Tile, bool KMajor, int Threads> struct TransposingSink {
+  Tile tile;
+  int thread, first_row = 0;
+
+  RF_INLINE TransposingSink after(int rows) const { return {tile, thread, first_row + rows}; }
+  template <class T> RF_INLINE void put(int u, const T* values) const {
+    constexpr int kLanes = Tile::kLanes, kDepth = Tile::kDepth;
+    const int line = thread / 8 + u * (Threads / 8), chunk = thread % 8;
     RF_EACH(i, kLanes) {
       const int k = KMajor ? chunk * kLanes + i : line % kDepth;
       const int row = KMajor ? line : line / kDepth * kDepth + chunk * kLanes + i;
-      // A thread's rows lie 4 apart; here they become neighbours.
-      tile[k * Pitch + (IsLeft ? row / 16 * 16 + row % 4 * 4 + row / 4 % 4 : row)] = values[i];
+      *tile.at(k, Tile::place(first_row + row)) = values[i];
     }
   }
 };
@@ -30,28 +46,35 @@ template <class T> RF_INLINE T multiply_add(T a, T b, T sum) {
   else return add(mul(a, b), sum);
 }
 
-// A thread holds Groups x 4 rows by 8 columns of each product.
-template <class T, class Sum, int Threads, class Tiles, class StepsOf, class A, class B,
-          class Epilogue>
+// A thread holds Groups x 4 rows by 8 columns of each product. With two Stages, one is written
+// while the other is read.
+template <class T, class Sum, int Threads, int Stages, int SharedBytes, class Tiles, class StepsOf,
+          class A, class B, class Epilogue>
 RF_INLINE void plain(Tiles tiles, StepsOf steps_of, A a, B b, Epilogue epilogue) {
-  constexpr int kLanes = 16 / sizeof(T), kDepth = 8 * kLanes;
+  using TileA = PlainTile<T, A::kRows, true>;
+  using TileB = PlainTile<T, B::kRows, false>;
   constexpr int kColumns = B::kRows / B::kParts, kAcross = kColumns / 8;
   constexpr int kGroupRows = Threads / kAcross * 4, kGroups = A::kRows / kGroupRows;
-  constexpr int kPitchA = A::kRows + kLanes, kPitchB = B::kRows + kLanes;
-  __shared__ __align__(16) T tile_a[kDepth * kPitchA];
-  __shared__ __align__(16) T tile_b[kDepth * kPitchB];
-  const int across = threadIdx.x % kAcross, down = threadIdx.x / kAcross;
+  constexpr int kStageElements = TileA::kElements + TileB::kElements;
+  static_assert(SharedBytes == Stages * kStageElements * sizeof(T), "plain.py sizes it otherwise");
+  extern __shared__ __align__(1024) u8 shared[];
+  const auto tile_a = [](int stage) {
+    return TileA{reinterpret_cast<T*>(shared) + stage * kStageElements};
+  };
+  const auto tile_b = [=](int stage) { return TileB{tile_a(stage).data + TileA::kElements}; };
+  const int thread = threadIdx.x, across = thread % kAcross, down = thread / kAcross;
+  // A warp then loads the four lines of the left operand that become neighbours.
+  const int loader = A::kKMajor ? TileA::place(thread / 8) * 8 + thread % 8 : thread;
 
   T sums[kGroups][B::kParts][4][8] = {};
-  const auto multiply = [&] {
-    _Pragma("unroll 8")
-    for (int k = 0; k < kDepth; ++k) {
+  const auto multiply = [&](int stage) {
+    RF_EACH(k, TileA::kDepth) {
       T left[kGroups][4], right[B::kParts][8];
-      RF_EACH(g, kGroups)
-        load<4, (kLanes < 4 ? kLanes : 4)>(left[g],
-                                           tile_a + k * kPitchA + g * kGroupRows + down * 4);
+      RF_EACH(g, kGroups) tile_a(stage).read(left[g], k, g * kGroupRows + down * 4);
       RF_EACH(p, B::kParts)
-        load<8, kLanes>(right[p], tile_b + k * kPitchB + p * kColumns + across * 8);
+        RF_EACH(half, 2)
+          tile_b(stage).read(right[p] + 4 * half, k,
+                             p * kColumns + TileB::place(across * 8 + 4 * half));
       RF_EACH(g, kGroups)
         RF_EACH(p, B::kParts)
           RF_EACH(u, 4)
@@ -65,19 +88,20 @@ RF_INLINE void plain(Tiles tiles, StepsOf steps_of, A a, B b, Epilogue epilogue)
     if (!tiles.is_live(tile))
       return tiles.template fill<Sum, B::kParts>(tile, threadIdx.x, Threads, epilogue);
   const Steps steps = steps_of(tile);
-  const auto fetch_a = a.open(tile.batch, tile.m, threadIdx.x);
-  const auto fetch_b = b.open(tile.batch, tile.n, threadIdx.x);
-  for (int step = steps.first; step < steps.end; ++step) {
+  const auto fetch_a = a.open(tile.batch, tile.m, loader);
+  const auto fetch_b = b.open(tile.batch, tile.n, thread);
+  _Pragma("unroll 1")
+  for (int step = steps.first, stage = 0; step <= steps.end; ++step) {
     // These loads are in flight while the step before is multiplied.
-    const auto deliver_a = fetch_a(step);
-    const auto deliver_b = fetch_b(step);
-    if (step > steps.first) multiply();
-    __syncthreads();
-    deliver_a(TransposingSink<T, A::kKMajor, kPitchA, Threads, true>{tile_a});
-    deliver_b(TransposingSink<T, B::kKMajor, kPitchB, Threads, false>{tile_b});
+    const auto deliver_a = fetch_a(min(step, steps.end - 1));
+    const auto deliver_b = fetch_b(min(step, steps.end - 1));
+    if (step > steps.first) multiply(stage);
+    stage = (stage + 1) % Stages;
+    if constexpr (Stages == 1) __syncthreads();
+    deliver_a(TransposingSink<TileA, A::kKMajor, Threads>{tile_a(stage), loader});
+    deliver_b(TransposingSink<TileB, B::kKMajor, Threads>{tile_b(stage), thread});
     __syncthreads();
   }
-  multiply();
 
   RF_EACH(g, kGroups) {
     Sum rounded[B::kParts][4][8];

@@ -10,6 +10,7 @@ from relax_fuse.ir.axes import estimate
 from relax_fuse.target.options import Options
 
 from .hooks import Hooks
+from .operands import LINE_BYTES
 from .problem import Problem
 
 # Rows of the left operand, rows of the right one, and threads.
@@ -26,7 +27,10 @@ def schedule_plain(problem: Problem, options: Options) -> Launch:
     emitter = Emitter(Parameters(problem.kernel.outputs))
     hooks = Hooks(emitter, problem, tile_m, tile_n)
     hooks.emit(problem.routes(has_tma=False), loaders=threads, band=8)
-    config = f"{c_type(problem.dtype)}, {c_type(problem.sum_dtype)}, {threads}"
+    stage_bytes = (tile_m + tile_n * len(problem.rights)) * LINE_BYTES
+    stages = min(options.hardware.shared_bytes // stage_bytes, 2)
+    types = f"{c_type(problem.dtype)}, {c_type(problem.sum_dtype)}"
+    config = f"{types}, {threads}, {stages}, {stages * stage_bytes}"
     return Launch(
         f"plain {tile_m} x {tile_n} tiles",
         emitter.parameters,
@@ -34,5 +38,6 @@ def schedule_plain(problem: Problem, options: Options) -> Launch:
         hooks.tile_count,
         threads,
         headers=("gemm/plain.cuh",),
+        shared_bytes=stages * stage_bytes,
         main_loop=MainLoop.over(f"gemm::plain<{config}>", *Hooks.NAMES),
     )

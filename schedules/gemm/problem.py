@@ -80,7 +80,7 @@ def read_problem(kernel: GemmKernel, options: Options) -> Problem:
         for value, rows in zip(values, (m, n, n), strict=False)
     )
     rights = [replace(right, is_k_major=rights[0].is_k_major) for right in rights]
-    if tensor_dtype == "float32":
+    if tensor_dtype in ("float32", "int8"):  # Tensor cores transpose only halves.
         left, *rights = (replace(operand, is_k_major=True) for operand in (left, *rights))
     return Problem(kernel, tuple(products), left, tuple(rights), sum_dtype, bool(tensor_dtype))
 
@@ -114,8 +114,10 @@ def _as_scaled_fp8(
 
 def tensor_core_dtype(values: list[Value], options: Options) -> str | None:
     """A type of the tensor cores that holds all the operands exactly."""
-    if not options.hardware.has_mma or values[0].dtype != "float32":
-        return None
     sources = [before_widening(value).dtype for value in values]
+    if not options.hardware.has_mma:
+        return None
+    if values[0].dtype != "float32":
+        return "int8" if values[0].dtype == "int32" and set(sources) == {"int8"} else None
     exact = (half for half in dtypes.HALVES if all(dtypes.holds(half, s) for s in sources))
     return next(exact, "float32" if options.tf32 else None)

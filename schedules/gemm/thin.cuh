@@ -6,6 +6,7 @@
 
 #pragma once
 
+#include "cuda/memory.cuh"
 #include "cuda/ptx/cluster.cuh"
 #include "cuda/ptx/warps.cuh"
 #include "cuda/reduce.cuh"
@@ -20,18 +21,22 @@ namespace rf::gemm {
 // cache lines.
 template <class T, int Teams, int Own, int Groups> struct TensorCoreSums {
   static constexpr int kQuads = 8 / Teams;
-  f32 sums[Own / 2][Groups][4] = {};
+  static constexpr int kPerWord = 4 / sizeof(T);
+  using Sum = Accumulator<T>;
+  Sum sums[Own / 2][Groups][4] = {};
 
-  RF_INLINE static u32 word(const T* pair) { return two(pair[0], pair[1]).bits; }
+  RF_INLINE static u32 word(const T* terms, int at) {
+    return Packed<T, kPerWord>::of(terms + at * kPerWord).words[0];
+  }
 
   template <int Terms>
   RF_INLINE void add(const T (&weights)[Own][Terms], const T (&left)[Groups][Terms]) {
-    RF_EACH(i, Terms / 4)
+    RF_EACH_PAIR(i, Terms / kPerWord)
       RF_EACH_PAIR(c, Own) {
-        const T *first = weights[c] + 4 * i, *second = weights[c + 1] + 4 * i;
-        const u32 a[4] = {word(first), word(second), word(first + 2), word(second + 2)};
+        const T *first = weights[c], *second = weights[c + 1];
+        const u32 a[4] = {word(first, i), word(second, i), word(first, i + 1), word(second, i + 1)};
         RF_EACH(group, Groups) {
-          const u32 b[2] = {word(left[group] + 4 * i), word(left[group] + 4 * i + 2)};
+          const u32 b[2] = {word(left[group], i), word(left[group], i + 1)};
           ptx::multiply_16x8<T>(sums[c / 2][group], a, b);
         }
       }
@@ -42,12 +47,12 @@ template <class T, int Teams, int Own, int Groups> struct TensorCoreSums {
     const int quad = threadIdx.x % 32 / 4, first = threadIdx.x % 4 * 2;
     RF_EACH(c, Own)
       RF_EACH(group, Groups) {
-        const f32* held = sums[c / 2][group] + c % 2 * 2;
+        const Sum* held = sums[c / 2][group] + c % 2 * 2;
         if constexpr (kQuads == 1) {
           RF_EACH(e, 2) put(group * Teams + first + e, c, held[e]);
         } else {
           const bool is_diagonal = (first + quad % 2) % kQuads == quad % kQuads;
-          f32 sum = !is_diagonal ? 0.0f : quad % 2 ? held[1] : held[0];
+          Sum sum = !is_diagonal ? Sum(0) : quad % 2 ? held[1] : held[0];
           sum = rf::add(sum, shuffle_xor(sum, 4));
           // The next pair of the diagonal is two quads down and one thread along.
           if constexpr (kQuads == 4) sum = rf::add(sum, shuffle_xor(sum, 9));

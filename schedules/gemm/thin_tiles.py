@@ -16,6 +16,7 @@ from relax_fuse.target.hardware import VECTOR_BYTES, Hardware
 from relax_fuse.target.options import Options
 
 from .hopper import can_share_tiles
+from .operands import Operand
 from .packing import skips_work
 from .problem import Problem
 
@@ -79,11 +80,11 @@ class ThinTiling:
 
 
 def is_on_tensor_cores(problem: Problem) -> bool:
-    return problem.uses_tensor_cores and problem.dtype in dtypes.HALVES
+    return problem.uses_tensor_cores and problem.dtype != "float32"
 
 
 def sum_dtype(problem: Problem) -> str:
-    return "float32" if is_on_tensor_cores(problem) else problem.dtype
+    return problem.products[0].dtype if is_on_tensor_cores(problem) else problem.dtype
 
 
 def row_ranges(problems: Sequence[Problem], options: Options) -> list[int]:
@@ -115,7 +116,7 @@ def _most_rows(problem: Problem, options: Options) -> int:
         return 0
     if batch is not ONE and _weights(problem) < _FEWEST_WEIGHTS_IF_BATCHED:
         return 0
-    is_packed = is_on_tensor_cores(problem) and _bytes_per_weight(problem) < 2
+    is_packed = is_on_tensor_cores(problem) and _is_packed(problem)
     return _MOST_ROWS_IF_PACKED if is_packed else MOST_ROWS
 
 
@@ -131,6 +132,16 @@ def weight_loads(problem: Problem) -> list[Load]:
 
 def _bytes_per_weight(problem: Problem) -> float:
     return min(map(bytes_per_step, weight_loads(problem)), default=dtypes.itemsize(problem.dtype))
+
+
+def _is_packed(problem: Problem) -> bool:
+    return _bytes_per_weight(problem) < dtypes.itemsize(problem.dtype)
+
+
+def _runs_along_k(problem: Problem) -> bool:
+    """In memory, whichever way a tile would have to."""
+    right = problem.rights[0]
+    return Operand.of(right.value, right.rows, right.k).is_k_major
 
 
 def choose(
@@ -160,7 +171,7 @@ def choose(
     is_heavy = any(map(_is_heavy, problems, tilings))
     per_sm = tiles() / hardware.sm_count
     slices = min(steps, 16 if per_sm <= 1 and not is_heavy else 8)
-    is_packed = min(map(_bytes_per_weight, problems)) < 2
+    is_packed = any(map(_is_packed, problems))
     if per_sm > 4 and (is_packed or rows > 8):
         slices = min(slices, 4)
     wide = 4 if not has_prologue else 8 * slices if is_packed else 8
@@ -191,13 +202,13 @@ def _is_heavy(problem: Problem, tiling: ThinTiling) -> bool:
 def _for_a_warp(problem: Problem, rows: int) -> ThinTiling:
     parts, size = len(problem.rights), _bytes_per_weight(problem)
     on_tensor_cores = is_on_tensor_cores(problem)
-    if not problem.rights[0].is_k_major:
+    if not _runs_along_k(problem):
         teams, lanes = 8, VECTOR_BYTES // dtypes.itemsize(problem.dtype)
         own = int(min(VECTOR_BYTES / size, 8))
     else:
         teams = 2 if rows <= 2 or not on_tensor_cores else 4 if rows <= 8 else 8
         lanes = int(min(VECTOR_BYTES / size, _MOST_TERMS_IN_A_VECTOR))
-        own = (8 if size < 2 else 2 if teams == 8 and parts == 1 else 4) // parts
+        own = (8 if _is_packed(problem) else 2 if teams == 8 and parts == 1 else 4) // parts
     lanes = max(lanes, 4)
     per_group = teams if on_tensor_cores else 1
     groups = min(math.ceil(rows / per_group), 4 if on_tensor_cores else 8)
@@ -205,7 +216,7 @@ def _for_a_warp(problem: Problem, rows: int) -> ThinTiling:
 
 
 def _narrower(problem: Problem, tiling: ThinTiling) -> ThinTiling:
-    if len(problem.rights) * tiling.own <= 2 or not problem.rights[0].is_k_major:
+    if len(problem.rights) * tiling.own <= 2 or not _runs_along_k(problem):
         return tiling
     return _with_vectors(problem, replace(tiling, own=tiling.own // 2))
 
@@ -214,7 +225,9 @@ def _with_vectors(problem: Problem, tiling: ThinTiling) -> ThinTiling:
     """As many as registers hold. Weights that are unpacked need more of them."""
     size, own = _bytes_per_weight(problem), len(problem.rights) * tiling.own
     weights, left = own * size, tiling.groups * dtypes.itemsize(problem.dtype)
-    in_flight = 256 if size >= 2 and (tiling.groups == 1 or tiling.teams == 8) else 128
+    in_flight = (
+        256 if not _is_packed(problem) and (tiling.groups == 1 or tiling.teams == 8) else 128
+    )
     needed = estimate(problem.extents[3]) / replace(tiling, vectors=1).depth
     most = min(in_flight / (weights * tiling.lanes), 128 / (left * tiling.lanes), needed, 4)
     return replace(tiling, vectors=power_of_two_at_most(most))

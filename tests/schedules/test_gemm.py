@@ -154,7 +154,7 @@ def test_convolution_is_a_gemm_with_a_computed_operand(one_gemm):
 
 @pytest.mark.parametrize(
     ("dtype", "out_dtype"),
-    [("float32", None), ("float64", None), ("int8", "int32"), ("int16", None)],
+    [("float32", None), ("float64", None), ("uint8", "int32"), ("int16", None)],
 )
 def test_other_types_are_exact_on_the_plain_loop(device, dtype, out_dtype):
     mod = module(lambda a, b: op.matmul(a, b, out_dtype), ((3, 70, 45), dtype), ((45, 66), dtype))
@@ -180,6 +180,18 @@ def test_one_row_is_a_row_kernel(device, weights):
         return nn.relu(op.matmul(x, w) if weights[0] == 200 else linear(x, w))
 
     assert_fused(module(build, f16(1, 200), f16(*weights)), kernels=["row"], device=device)
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_80"])
+def test_int8_sums_are_exact_on_tensor_cores_beyond_what_a_float_holds(device, arch):
+    a, b = (np.random.default_rng(n).integers(100, 128, (n, 1424), "int8") for n in (20, 67))
+    b[::2] *= -1
+    mod = module(lambda a, b: op.matmul(a, op.permute_dims(b), "int32"), a, b)
+    target = target_for(arch, device)
+    assert "mma" in relax_fuse.explain(mod, target).kernels[0].schedules[0]
+    exact = a.astype("int32") @ b.astype("int32").T
+    assert np.abs(exact).min() > 2**24
+    np.testing.assert_array_equal(relax_fuse.run(mod, [a, b], device=device, target=target), exact)
 
 
 def test_a_symbolic_m_picks_its_kernel_at_run_time(device):

@@ -46,13 +46,15 @@ def test_weights_that_run_along_n_share_k_out_in_a_cluster_if_there_are_any(devi
     assert only_schedule(mod, device, arch).endswith(f"k in {slices} slices")
 
 
-@pytest.mark.parametrize(("dtype", "out_dtype"), [("float32", None), ("int8", "int32")])
-def test_other_types_are_exact(device, dtype, out_dtype):
+@pytest.mark.parametrize(
+    ("dtype", "out_dtype", "loop"), [("float32", None, "plain"), ("int8", "int32", "mma.sync")]
+)
+def test_other_types_are_exact(device, dtype, out_dtype, loop):
     def build(x, w):
         return op.matmul(x, op.permute_dims(w), out_dtype)
 
     mod = module(build, ((11, 300), dtype), ((20, 300), dtype))
-    assert only_schedule(mod, device).startswith("thin plain")
+    assert only_schedule(mod, device).startswith(f"thin {loop}")
 
 
 @pytest.mark.parametrize(("rows", "along_k"), [(40, True), (3, False)])

@@ -115,7 +115,7 @@ void bulk_wait(u32 groups_left);
 
 // ---- Numbers.
 
-enum class Format { f32, tf32, f16, bf16, e4m3, e5m2 };
+enum class Format { f32, tf32, f16, bf16, e4m3, e5m2, s8 };
 enum class Rounding { rn, rna, rz, rm, rp };
 
 EMU_CONST float decode(Format format, u32 bits);
@@ -147,6 +147,7 @@ void load_matrices(u32 address, u32* registers, int count, bool transposed);
 void store_matrices(u32 address, u32* registers, int count, bool transposed);
 void mma(Format a_format, Format b_format, int k, const u32* a, const u32* b, float* accumulator);
 void wgmma_fence();
+// With s8 operands, an accumulator holds the bits of an integer.
 // Takes a `float*` for each of the thread's n / 2 accumulators.
 void wgmma(const WgmmaOperand& a, const WgmmaOperand& b, bool accumulate, int n, ...);
 void wgmma_commit();

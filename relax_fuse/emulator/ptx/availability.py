@@ -18,7 +18,7 @@ _SINCE = {
     75: [r"^(ldmatrix|mma|tanh)\.", r"^ex2\S*\.f16", r"\.L2::(64|128)B"],
     80: [
         r"^(cp\.async|mbarrier|createpolicy)\.",
-        r"^mma\S*\.m16n8k16\.",
+        r"^mma\S*\.m16n8k(16|32)\.",
         r"^(min|max)\S*\.(NaN|f16)",
         r"^cvt\S*\.f16x2\.f32",
         r"^prefetch\S*\.L2::evict",

@@ -1,4 +1,4 @@
-"""Matrix instructions. Accumulators are float32."""
+"""Matrix instructions. Accumulators are float32, or int32 for int8."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ MODELS = Models()
 
 _MATRICES = rf"\.sync\.aligned(\.(m8n8|x[124]|(?P<transposed>trans)|{SPACE}))+\.b16"
 _TYPES = r"f32\.(?P<a>b?f16|tf32|e4m3|e5m2)\.(?P<b>b?f16|tf32|e4m3|e5m2)"
-_ELEMENT_BYTES = {"e4m3": 1, "e5m2": 1, "f16": 2, "bf16": 2, "tf32": 4}
+_INTEGER_TYPES = r"s32\.(?P<a>s8)\.(?P<b>s8)"
+_ELEMENT_BYTES = {"s8": 1, "e4m3": 1, "e5m2": 1, "f16": 2, "bf16": 2, "tf32": 4}
 
 MODELS.add_call(r"wgmma\.fence\.sync\.aligned", "wgmma_fence")
 MODELS.add_call(r"wgmma\.commit_group\.sync\.aligned", "wgmma_commit")
@@ -64,9 +65,25 @@ def _mma(op: Instruction) -> str:
     )
 
 
+@MODELS.add(rf"mma\.sync\.aligned\.m16n8k32\.row\.col\.{_INTEGER_TYPES}\.s32")
+def _integer_mma(op: Instruction) -> str:
+    if [len(elements(x)) for x in op.operands] != [4, 4, 2, 4]:
+        raise Unmodelled
+    d, a, b, c = op.operands
+    return " ".join(
+        [
+            f"{_words(op, 'a', a)} {_words(op, 'b', b)} {_words(op, 'd', c)}",
+            "::emu::mma(::emu::Format::s8, ::emu::Format::s8, 32, a, b, (float*)d);",
+            *(op.write(x, f"d[{i}]") for i, x in enumerate(elements(d))),
+        ]
+    )
+
+
+@MODELS.add(rf"wgmma\.mma_async\.sync\.aligned\.m64n(?P<n>\d+)k(?P<k>32)\.{_INTEGER_TYPES}")
 @MODELS.add(rf"wgmma\.mma_async\.sync\.aligned\.m64n(?P<n>\d+)k(?P<k>8|16|32)\.{_TYPES}")
 def _wgmma(op: Instruction) -> str:
-    d, a, b, accumulate, scale_a, scale_b, *transposes = op.operands
+    unscaled = ["1", "1"] if op["a"] == "s8" else []
+    d, a, b, accumulate, scale_a, scale_b, *transposes = *op.operands, *unscaled
     n, size, in_registers = int(op["n"]), _ELEMENT_BYTES[op["a"]], a.startswith("{")
     if n % 8 or n > 256 or int(op["k"]) * size != 32 or len(elements(d)) != n // 2:
         raise Unmodelled

@@ -47,6 +47,7 @@ double reduced_angle(float x) {
 float decode(Format format, u32 bits) {
   switch (format) {
     case Format::f32: return bit_cast<float>(bits);
+    case Format::s8: return static_cast<signed char>(bits);
     case Format::tf32: return bit_cast<float>(bits & ~0x1fffu);
     case Format::bf16: return bit_cast<float>(bits << 16);
     case Format::e5m2: return decode(Format::f16, bits << 8);

@@ -47,6 +47,18 @@ void unpack_a_fragment(Format format, const u32* registers, u32 count, u32 lane,
   }
 }
 
+// The terms of one instruction add up to an integer that a float holds exactly.
+void accumulate(Format format, float* accumulator, float sum, bool keeps) {
+  if (format != Format::s8) {
+    *accumulator = keeps ? *accumulator + sum : sum;
+    return;
+  }
+  u32 bits = 0;
+  if (keeps) __builtin_memcpy(&bits, accumulator, 4);
+  bits += u32(s32(sum));
+  __builtin_memcpy(accumulator, &bits, 4);
+}
+
 void require_full_warp(u64 lanes, const char* name) {
   if (lanes != 0xffffffff) fault("%s needs all 32 lanes of a warp of 32", name);
 }
@@ -118,7 +130,7 @@ void multiply_in_warp(Warp& warp, u64 lanes) {
       float sum = 0;
       for (u32 k = 0; k < own.k; ++k)
         sum += a[lane / 4 + r / 2 * 8][k] * b[lane % 4 * 2 + r % 2][k];
-      own.accumulator[r] += sum;
+      accumulate(own.a_format, own.accumulator + r, sum, true);
     }
   }
   resume_lanes(warp, lanes);
@@ -181,8 +193,8 @@ void execute(Wgmma& op) {
         for (u32 i = 0; i < 8; ++i) sums[i] += a[k][row] * b[k][column + i];
       for (u32 i = 0; i < 8; ++i) {
         const Accumulators& owner = *op.accumulators[row / 16 * 32 + row % 8 * 4 + i / 2];
-        float& d = *owner.registers[column / 2 + row / 8 % 2 * 2 + i % 2];
-        d = op.accumulate ? d + scale * sums[i] : scale * sums[i];
+        float* d = owner.registers[column / 2 + row / 8 % 2 * 2 + i % 2];
+        accumulate(op.a.format, d, scale * sums[i], op.accumulate);
       }
     }
   }

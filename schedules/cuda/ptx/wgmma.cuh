@@ -26,13 +26,13 @@ template <int Pending> RF_INLINE void wait_for_groups() {
 template <int Count> RF_INLINE void pin(f32 (&values)[Count]) {
   RF_EACH(i, Count) asm volatile("" : "+f"(values[i]) : : "memory");
 }
-template <int Count> RF_INLINE void pin(u32 (&values)[Count]) {
+template <class Word, int Count> RF_INLINE void pin(Word (&values)[Count]) {
   RF_EACH(i, Count) asm volatile("" : "+r"(values[i]) : : "memory");
 }
 
 // Waits until at most Pending committed groups are in flight.
-template <int Pending, int Blocks, int Count>
-RF_INLINE void wait_for_products(f32 (&sums)[Blocks][Count]) {
+template <int Pending, class T, int Blocks, int Count>
+RF_INLINE void wait_for_products(T (&sums)[Blocks][Count]) {
   wait_for_groups<Pending>();
   // The compiler does not know that the wait is what writes them.
   if constexpr (Pending == 0)
