@@ -61,15 +61,17 @@ def measure_model(
 
 
 def judge_against(exact: Any, eager: Any) -> Callable[[list[Any]], tuple[bool, float | None]]:
-    """A result is right if it is at most twice as far from float32 as PyTorch's own."""
+    """A result is right if it is at most twice as far from `exact` as PyTorch's own is."""
+    # PyTorch's error may be next to none by luck, or by a wider sum than a float32 needs.
+    least = 4 * torch.finfo(torch.float32).eps
 
     def error(output: Any) -> float:
-        return float((output.float() - exact).norm() / exact.norm())
+        return float((output.to(exact.dtype) - exact).norm() / exact.norm())
 
     def judge(outputs: list[Any]) -> tuple[bool, float | None]:
         if not outputs[0].isfinite().all():
             return False, None
-        return error(outputs[0]) <= 2 * error(eager), error(outputs[0])
+        return error(outputs[0]) <= 2 * max(error(eager), least), error(outputs[0])
 
     return judge
 

@@ -28,6 +28,7 @@ DTYPES = ("float16", "bfloat16")
 #: The benchmarks with tables of their own, and the options that each takes.
 _OPTIONS_OF = {
     "collectives": ("ranks", "only", "table", "rounds"),
+    "sweep": ("seed", "count", "first", "rounds"),
     "compile-time": ("graphs", "ops", "no_guard", "profile", "target", "out_of_range"),
 }
 _WORKLOAD_OPTIONS = (
@@ -47,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=["memory"],
         metavar="NAME",
         help=f"a suite ({', '.join([*workloads.SUITES, *_MODEL_SUITES])}), a workload, a model "
-        f"or a FILE (default: memory); or alone, {' or '.join(_OPTIONS_OF)}",
+        f"or a FILE (default: memory); or alone, {', '.join(_OPTIONS_OF)}",
     )
     add("--target", help="a TVM target (default: the GPU present)")
     add_out_of_range_option(parser)
@@ -87,6 +88,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--only", default="", metavar="TEXT", help="the forms whose name or shape has this")
     add("--table", choices=("alone", "streams"), help="just one of the two tables")
 
+    add = parser.add_argument_group("sweep").add_argument
+    add("--seed", type=int, default=0, help="which cases are drawn (default: 0)")
+    add("--count", type=int, default=200, help="how many (default: 200)")
+    add("--first", type=int, default=0, help="the number of the first (default: 0)")
+
     add = parser.add_argument_group("compile-time").add_argument
     add("--graphs", nargs="+", choices=compile_time.GRAPHS, default=list(compile_time.GRAPHS))
     add("--ops", nargs="+", type=int, default=[500, 5000], help="sizes (default: 500 5000)")
@@ -106,6 +112,14 @@ def run(args: argparse.Namespace) -> int:
         require("torch", "bench")
         rounds = args.rounds or collectives.ROUNDS
         return 0 if collectives.print_tables(args.ranks, args.only, args.table, rounds) else 1
+    if kind == "sweep":
+        if args.count < 1:
+            raise UsageError("--count must be positive")
+        require("torch", "bench")
+        from relax_fuse.bench import sweep
+
+        numbers = range(args.first, args.first + args.count)
+        return 0 if sweep.print_table(args.seed, numbers, args.rounds or sweep.ROUNDS) else 1
     if kind == "compile-time":
         if min(args.ops) < 1:
             raise UsageError("--ops must be positive")
