@@ -40,13 +40,14 @@ def from_torch(
     """
     torch = require("torch", "from_torch")
     from .aten import decompositions, flex_spelled_out, import_graph
+    from .aten.aliases import buffers_for_aliases
     from .aten.assumptions import agrees_at_one
     from .aten.constants import to_tvm
 
     model = _model_on_cpu(model)
     with torch.no_grad():
         exported, branches = _export(model, args, kwargs, dynamic_shapes)
-        with flex_spelled_out(exported.graph_module):
+        with buffers_for_aliases(exported), flex_spelled_out(exported.graph_module):
             program = exported.run_decompositions(decompositions())
     signature, graph = program.graph_signature, program.graph
     nodes = {node.name: node for node in graph.nodes}

@@ -1,6 +1,7 @@
 """What a PyTorch model writes to is updated in place, at the cost of the rows that change."""
 
 import copy
+import types
 
 import numpy as np
 import pytest
@@ -147,6 +148,18 @@ def test_from_torch_takes_a_model_that_only_writes(fresh_torch):
     assert updates_of(mod["main"]) == {0: 0} and largest_store(mod) == 4
     with pytest.raises(UsageError, match="kwargs must be a dict"):
         relax_fuse.from_torch(Function(write), args, kwargs=[1])
+
+
+def test_from_torch_takes_a_buffer_that_is_reached_through_another_object(fresh_torch):
+    def write(at, row):
+        return cache.keys.index_copy_(0, at, row).sum(0)
+
+    model, cache = Function(write), types.SimpleNamespace(keys=torch.zeros(16, 4))
+    model.register_buffer("keys", cache.keys, persistent=False)
+    program = torch.export.export(model, (torch.tensor([3]), torch.ones(1, 4)))
+    graph, mod = str(program.graph), relax_fuse.from_torch(program)
+    assert updates_of(mod["main"]) == {1: 2} and mod["main"].params[2].name == "b_keys"
+    assert largest_store(mod) == 4 and str(program.graph) == graph
 
 
 @pytest.mark.slow
