@@ -22,7 +22,7 @@ from .reference.primfunc import loads_in
 from .reference.registry import Kind
 from .reference.trees import leaves, map_leaves
 from .strays import GATHERS, INDEXING, SCATTERS, indexed_axes, subscripts
-from .tir_roles import tir_operands
+from .tir_roles import tir_factors, tir_operands
 
 
 class Need(enum.Flag):
@@ -272,6 +272,11 @@ def _own_needs(analysis: _Analysis, step: Step) -> None:
             analysis.of(x).needs |= Need.DISTINCT
         for x in tir_operands(step, "divisor"):
             analysis.of(x).needs |= Need.NOT_ZERO
+        if (pair := tir_factors(step)) and pair[0].shape:
+            integers = (x for x in leaves(step.operands) if "int" in x.dtype)
+            are_scales = any(x.value.size >= pair[1].value.size for x in integers)
+            terms = pair[0].shape[-1] * (_QUANTISED_SIZE**2 if are_scales else 1)
+            analysis.of(pair[1]).fan_in = max(analysis.of(pair[1]).fan_in, terms)
     elif step.op in _OPERAND_NEEDS:
         position, need = _OPERAND_NEEDS[step.op]
         domain = analysis.of(operand := step.operands[position])
