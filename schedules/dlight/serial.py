@@ -23,7 +23,8 @@ from relax_fuse.bridge.walks import (
 
 from .independence import Nest, is_written_before_read
 
-_THREADS = 128
+#: In a block. Where a thread has no loop, smaller blocks end faster than a GPU can start them.
+_THREADS, _BRIEF_THREADS = 128, 512
 _HOST_CALLS = ("tirx.tvm_call_packed", "tirx.tvm_call_cpacked", "tirx.call_extern")
 #: A temporary of no more elements than this may become each thread's own.
 _MOST_PRIVATE = 256
@@ -144,9 +145,13 @@ class _Binder:
         return _serial_loop(loop, body)
 
     def _on_one_thread(self, stmt: Any, reason: str = "") -> Any:
-        if collect(tirx.For, stmt) or collect(tirx.While, stmt):
+        if _has_loops(stmt):
             self.serial.append(reason or "its loops lie within a statement that cannot be split")
         return _on_threads([], stmt)
+
+
+def _has_loops(stmt: Any) -> bool:
+    return bool(collect(tirx.For, stmt) or collect(tirx.While, stmt))
 
 
 def _uses(stmt: Any) -> list[Any]:
@@ -214,7 +219,8 @@ def _unbound(loop: Any) -> Any:
 
 def _on_threads(loops: list[Any], body: Any) -> Any:
     block, thread = tirx.Var("block", "int64"), tirx.Var("thread", "int64")
-    threads = tirx.IntImm("int64", _THREADS if loops else 1)
+    width = _THREADS if _has_loops(body) else _BRIEF_THREADS
+    threads = tirx.IntImm("int64", width if loops else 1)
     position = rest = block * threads + thread
     extents = [tirx.max(loop.extent.astype("int64"), 0) for loop in loops]
     count = functools.reduce(operator.mul, extents, tirx.IntImm("int64", 1))
