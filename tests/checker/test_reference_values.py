@@ -73,6 +73,14 @@ def test_medians_and_buckets():
     assert accepts(lambda x, edges: op.bucketize(x, edges, right=True), [x, edges], right)
 
 
+def test_a_draw_may_fall_either_way_only_at_the_edge_of_a_token():
+    chances, row = np.float32([[0.25, 0, 0.25, 0.5]]), np.array([[0]])
+    for level, tokens in [(0.1, [0]), (0.3, [2]), (0.5, [2, 3]), (0.9, [3])]:
+        given = [chances, np.float32([[level]]), row]
+        draw = op.multinomial_from_uniform
+        assert [n for n in range(4) if accepts(draw, given, np.array([[n]]))] == tokens
+
+
 def test_nan_is_the_largest_number_and_the_median_of_its_row():
     def build(x):
         op = relax.op
