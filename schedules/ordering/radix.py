@@ -5,25 +5,28 @@ from __future__ import annotations
 from relax_fuse.emit.launch import Launch
 from relax_fuse.ir import dtypes
 from relax_fuse.ir.axes import estimate
-from relax_fuse.ir.index import ceil_div
+from relax_fuse.ir.index import as_index, ceil_div, extremum
 from relax_fuse.ir.value import Tensor, cast, index_value, load
 from relax_fuse.kinds.ordering import SortKernel
 from relax_fuse.target.hardware import Hardware
 
 from .calls import Call, key_words, order_of, parts_of_rows
 
-_ITEMS, _THREADS, _BLOCKS_PER_SM = 16, 256, 2
+_ITEMS, _THREADS, _BLOCKS_PER_SM = 16, 256, 4
+#: A block reads the counts of all its row's parts, so a row has no more than this for each SM.
+_PARTS_PER_SM = 2
 _DIGIT_BITS = 8
 
 
 def radix_passes(kernel: SortKernel, hardware: Hardware, shortest: int) -> list[Launch]:
     """For rows longer than `shortest`."""
     (row,), column, length = kernel.axes, kernel.ordered[0].axis, kernel.length
-    most = _BLOCKS_PER_SM * hardware.sm_count
+    most, most_parts = (n * hardware.sm_count for n in (_BLOCKS_PER_SM, _PARTS_PER_SM))
     # A tile is half as large for wide keys, and where whole ones would not fill the GPU.
-    is_small = estimate(row.extent * length) < most * _ITEMS * _THREADS
+    is_small = estimate(row.extent * length) < most_parts * _ITEMS * _THREADS
     items = _ITEMS // max(key_words(kernel), 1 + is_small)
-    parts = parts_of_rows(row.extent, ceil_div(length, items * _THREADS), most)
+    tiles = extremum("min", ceil_div(length, items * _THREADS), as_index(most_parts))
+    parts = parts_of_rows(row.extent, tiles, most)
     blocks, elements = row.extent * parts, row.extent * length
     # Scratch exists whichever launches run, so many short rows must not make it large.
     bound = blocks if blocks.constant else elements // shortest + most

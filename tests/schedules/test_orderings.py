@@ -93,6 +93,7 @@ def test_nan_is_the_median_of_its_row_and_lies_in_the_last_bucket(device):
     np.testing.assert_array_equal(buckets, np.searchsorted(bounds, x))
 
 
+@pytest.mark.slow
 def test_sorts_and_scans_run_at_every_symbolic_size(device):
     def graph(x):
         return op.sort(x, 1), op.cumsum(x, 1), op.cumsum(x, 0), op.cumprod(x)
@@ -320,6 +321,7 @@ def test_other_gpus(target):
     np.testing.assert_array_equal(sums, [x.cumsum(1), x.cumsum(0)])
 
 
+@pytest.mark.slow
 def test_a_search_among_any_number_of_boundaries(device):
     def graph(x, edges):
         return op.bucketize(x, edges), op.bucketize(x, edges, right=True)
