@@ -1,11 +1,13 @@
 """TIR that users write by hand gets as many threads as its meaning allows, and keeps its values."""
 
+import itertools
 from functools import partial
 
 import numpy as np
 import pytest
 import tvm
 from support.graphs import module, uniform
+from support.loop_nests import SIDE, random_nest
 from tvm import relax, te, tirx
 from tvm.script import tirx as T
 
@@ -237,3 +239,34 @@ def test_a_schedule_that_the_guard_refuses_is_not_taken(device):
     assert "the guard refused dlight's GEMV: stores to [2" in str(relax_fuse.explain(mod))
     bits = np.unpackbits(w.view("uint8")).reshape(20, 64, 32).sum(-1)
     np.testing.assert_array_equal(relax_fuse.run(mod, [w, x], device=device), bits @ x)
+
+
+def updated_by(funcs, x, ids, states):
+    def build(x, ids, *states):
+        names = (relax.BlockBuilder.current().add_func(f, f"nest{n}") for n, f in enumerate(funcs))
+        calls = (
+            relax.op.call_tir_inplace(name, relax.Tuple([state, x, ids]), [0], state.ty)
+            for name, state in zip(names, states, strict=False)
+        )
+        return relax.Tuple(list(calls))
+
+    return module(build, x, ids, *states)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("batch", range(8))
+@pytest.mark.parametrize("lifted", [True, False])
+def test_random_loops_keep_their_meaning(lifted, batch, device):
+    random = np.random.default_rng(batch)
+    x, *states = random.integers(-3, 4, (13, SIDE, SIDE), "int32")
+    ids = random.integers(0, SIDE, SIDE, "int32")
+
+    def suits(nest):
+        plan = relax_fuse.transform.plan_module(updated_by(nest[:1], x, ids, states[:1]))["main"]
+        return bool(plan.stages) == lifted
+
+    nests = filter(suits, map(random_nest, itertools.count(batch * 10_000)))
+    funcs, twins = zip(*itertools.islice(nests, len(states)), strict=True)
+    results = relax_fuse.run(updated_by(funcs, x, ids, states), [x, ids, *states], device=device)
+    for func, twin, state, result in zip(funcs, twins, states, results, strict=True):
+        np.testing.assert_array_equal(result, twin(state, x, ids), func.script())
