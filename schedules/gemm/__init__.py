@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -26,7 +25,7 @@ from .ampere import schedule_ampere
 from .checks_ahead import split_checks
 from .hopper import can_share_tiles, schedule_hopper
 from .one_row import may_be_one_row, schedule_one_row
-from .packing import pack_operands
+from .packing import pack_operands, pack_weights
 from .plain import schedule_plain
 from .problem import Problem, read_problem
 from .split_k import split_k
@@ -134,8 +133,8 @@ def _tiled(problem: Problem, least: int, options: Options, is_main: bool) -> lis
     if not problem.uses_tensor_cores:
         return [schedule_plain(problem, options)]
     if not options.hardware.has_wgmma:
-        main_loop = functools.partial(schedule_ampere, problem, options=options)
-        return _tuned(main_loop, problem.extents[1], least, is_main)
+        rows = problem.extents[1]
+        return _tuned(lambda m, _: [schedule_ampere(problem, m, options)], rows, least, is_main)
     packing, problem = pack_operands(problem, options)
     return [*packing, *_on_hopper([problem], least, options, is_main)]
 
@@ -148,18 +147,23 @@ def _on_hopper(
         checks, rest = split_checks(whole, options)
         launches = when(less(ZERO, size(rest.axes)), checks)
         problems = [read_problem(member, options) for member in rest.members]
-    main_loop = functools.partial(schedule_hopper, problems, options=options)
+
+    def main_loop(typical: float, above: int) -> list[Launch]:
+        packing, first = pack_weights(problems[0], above, options)
+        return [*packing, *schedule_hopper([first, *problems[1:]], typical, options)]
+
     return [*launches, *_tuned(main_loop, problems[0].extents[1], least, is_main)]
 
 
 def _tuned(
-    main_loop: Callable[[float], Launch], rows: Index, least: int, is_main: bool
+    main_loop: Callable[[float, int], list[Launch]], rows: Index, least: int, is_main: bool
 ) -> list[Launch]:
+    """`main_loop` is given the M to tune for, and one that a symbolic M is known to exceed."""
     if rows.constant is not None or not is_main:
-        return [main_loop(estimate(rows))]
+        return main_loop(estimate(rows), 0)
     launches = []
     for most, typical in _ROW_RANGES:
         if most is None or most > least:
-            launches += when(_is_within(rows, least, most), [main_loop(typical)])
+            launches += when(_is_within(rows, least, most), main_loop(typical, least))
             least = most or least
     return launches

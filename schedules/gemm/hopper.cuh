@@ -34,7 +34,7 @@ template <int Blocks, int Parts, int Count> struct Scales {
 // the other's main loop. Otherwise they split the rows of each tile.
 //
 // The blocks of a Cluster take tiles one below the other, and share the right operand. Or a cluster
-// of Slices blocks has one tile: each takes a slice of k, and the first adds their sums in order.
+// of Slices blocks has one tile: each takes a slice of k, and each warp's sums meet in one of them.
 template <class T, class Sum, int Stages, int Cluster, int Slices, bool PingPong, int Ahead,
           class StepsOf, class A, class B>
 struct Hopper {
@@ -196,28 +196,31 @@ struct Hopper {
         ptx::wait_for_products<0>(sums);
         ring().release(unreleased);
       }
-      if constexpr (Slices > 1) add_slices(sums, group * 4 + warp, row < tiles.m);
-      if (slice() == 0) drain.run(sums, first);
+      const bool is_own = (group * 4 + warp) % Slices == slice();
+      if constexpr (Slices > 1) add_slices(sums, group * 4 + warp, row < tiles.m, is_own);
+      if (is_own) drain.run(sums, first);
     }
   }
 
   // The sums pass through the ring, which has carried its last stage.
-  RF_INLINE void add_slices(Total (&sums)[kBlocks][B::kRows / 2], int warp, bool has_rows) const {
+  RF_INLINE void add_slices(Total (&sums)[kBlocks][B::kRows / 2], int warp, bool has_rows,
+                            bool is_own) const {
     constexpr int kVectors = B::kRows / 8, kWarps = PingPong ? 4 : 8;
     static_assert(kWarps * 32 * sizeof(sums) <= StageRing::kDataBytes);
     Total* own = reinterpret_cast<Total*>(shared) + (warp * 32 + threadIdx.x % 32) * 4;
     const auto at = [](int i, int j) { return (i * kVectors + j) * kWarps * 32 * 4; };
     ptx::sync_at<kWarps * 32>(1);
-    if (has_rows && slice() > 0)
+    if (has_rows && !is_own)
       RF_EACH(i, kBlocks)
         RF_EACH(j, kVectors) store<4, 4>(own + at(i, j), sums[i] + 4 * j);
     ptx::sync_cluster<Slices>();
-    if (has_rows && slice() == 0)
+    if (has_rows && is_own)
       RF_EACH(other, Slices - 1)
         RF_EACH(i, kBlocks)
           RF_EACH(j, kVectors) {
             Total theirs[4];
-            load<4, 4>(theirs, ptx::in_block<Slices>(other + 1, own) + at(i, j));
+            const int block = (slice() + other + 1) % Slices;
+            load<4, 4>(theirs, ptx::in_block<Slices>(block, own) + at(i, j));
             RF_EACH(e, 4) sums[i][4 * j + e] = add(sums[i][4 * j + e], theirs[e]);
           }
   }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from relax_fuse.emit.emitter import Emitter
 from relax_fuse.emit.launch import Launch, MainLoop
@@ -14,6 +15,7 @@ from relax_fuse.target.options import Options
 
 from . import hopper_tiles
 from .hooks import Hooks
+from .hopper_tiles import Tiling
 from .operands import LINE_BYTES, Route
 from .packing import skips_work
 from .problem import Problem
@@ -40,11 +42,17 @@ def can_share_tiles(problems: Sequence[Problem], options: Options) -> bool:
     )
 
 
-def schedule_hopper(problems: Sequence[Problem], rows: float, options: Options) -> Launch:
+def schedule_hopper(problems: Sequence[Problem], rows: float, options: Options) -> list[Launch]:
     """`rows` is the M to tune for."""
+    tiling = hopper_tiles.choose(problems, problems[0].routes(has_tma=True), rows, options)
+    if not tiling.whole_tiles:
+        return [_launch(problems, tiling, rows, options)]
+    return [_launch(problems, x, rows, options) for x in (replace(tiling, slices=1), tiling)]
+
+
+def _launch(problems: Sequence[Problem], tiling: Tiling, rows: float, options: Options) -> Launch:
     hardware, (problem, *siblings) = options.hardware, problems
     routes = problem.routes(has_tma=True)
-    tiling = hopper_tiles.choose(problems, routes, rows, options)
     width = tiling.n * len(problem.rights)
     loaded = _loaded_rows(problem, routes[0], tiling.m, options)
     stage_bytes = (int(loaded.hi) + width) * LINE_BYTES + _BARRIER_BYTES_PER_STAGE
@@ -69,10 +77,14 @@ def schedule_hopper(problems: Sequence[Problem], rows: float, options: Options) 
         *("await_previous", *Hooks.NAMES, "multiply", "scales"),
         has_idle_warps=all(route is Route.MAPPED for route in routes),
     )
+    count = hooks.tile_count
+    if whole := tiling.whole_tiles:
+        first, count = (whole, count - whole) if tiling.slices > 1 else (0, as_index(whole))
+        main_loop = main_loop.with_hooks(tiles=f"gemm::some_of(tiles, {first}, {count.constant})")
     resident = hardware.sm_count // tiling.cluster * tiling.cluster
-    blocks = extremum("min", hooks.tile_count, as_index(resident))
+    blocks = extremum("min", count, as_index(resident))
     if tiling.slices > 1:
-        blocks = hooks.tile_count * tiling.slices
+        blocks = count * tiling.slices
     instruction = "wgmma fp8" if problem.scales else "wgmma"
     return Launch(
         f"{instruction} {tiling}, {stages} stages, {hooks.describe(routes)}",

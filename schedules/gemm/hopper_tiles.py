@@ -26,6 +26,7 @@ TILES = {
     (128, 64, False): 1.45,
     (128, 128, True): 1.05,
     (64, 256, True): 1.09,
+    (64, 192, True): math.inf,  # For few rows alone, where bytes set the pace.
     (64, 128, True): 1.47,
     (64, 64, True): 2.0,
 }
@@ -40,9 +41,10 @@ _CACHED_BYTES = 12 << 20
 #: Sharing an operand within a cluster saves power, which pays only on runs of this many waves.
 _WAVES_FOR_CLUSTERS = 16
 #: How many blocks may share a tile's k, and the part of the SMs that such clusters can fill.
-SLICES = {2: 1.0, 4: 0.9}
-#: Adding the slices up takes as long as a step of so many sums, and so many more for each sum.
-_GATHERING, _GATHERING_A_SUM = 50_000, 5
+SLICES = {2: 1.0, 3: 0.9, 4: 0.9}
+#: In the sums of a step that take as long: a second launch, and adding the slices up.
+_LAUNCH = 150_000
+_GATHERING, _GATHERING_A_SUM = 50_000, 8
 
 
 @dataclass(frozen=True)
@@ -56,11 +58,14 @@ class Tiling:
     band: int = 8
     ahead: int = 1
     slices: int = 1
+    #: If set, so many tiles, which make full waves, are not sliced. A second launch has the rest.
+    whole_tiles: int = 0
 
     def __str__(self) -> str:
         ping_pong = ", ping-pong" if self.ping_pong else ""
         cluster = f", clusters of {self.cluster}" if self.cluster > 1 else ""
         slices = f", k in {self.slices} slices" if self.slices > 1 else ""
+        slices += " in the last wave" * bool(slices and self.whole_tiles)
         return f"{self.m} x {self.n} tiles{ping_pong}{cluster}{slices}"
 
 
@@ -78,16 +83,24 @@ def choose(
     def waves(tiling: Tiling) -> int:
         return math.ceil(tiles(tiling) / (hardware.sm_count // tiling.cluster))
 
-    whole = [x for x in _candidates(problem, routes, sum(widths)) if x.m == 64 or rows > 64]
-    sliced = [
-        replace(tiling, slices=count)
-        for tiling in whole
-        for count, share in SLICES.items()
-        if can_slice(problem, options)
-        and tiles(tiling) * count <= share * hardware.sm_count
-        and estimate(problem.extents[3]) >= count * problem.depth
-    ]
-    best = min([*whole, *sliced], key=lambda x: _time(x, problem, routes, rows, waves(x)))
+    whole = list(_candidates(problem, routes, rows, sum(widths)))
+    is_sliceable = can_slice(problem, options)
+
+    def sliced(tiling: Tiling) -> Iterator[Tiling]:
+        last_wave = tiles(tiling) % hardware.sm_count
+        ahead = int(tiles(tiling) - last_wave)
+        for count, share in SLICES.items() if problem.extents[1].constant or not ahead else ():
+            is_deep = estimate(problem.extents[3]) >= count * problem.depth
+            if is_sliceable and is_deep and 0 < last_wave * count <= share * hardware.sm_count:
+                yield replace(tiling, slices=count, whole_tiles=ahead)
+
+    def time(tiling: Tiling) -> float:
+        if not tiling.whole_tiles:
+            return _time(tiling, problem, routes, rows, waves(tiling))
+        full = _time(replace(tiling, slices=1), problem, routes, rows, waves(tiling) - 1)
+        return full + _LAUNCH + _time(tiling, problem, routes, rows, 1)
+
+    best = min([*whole, *(x for tiling in whole for x in sliced(tiling))], key=time)
     if problem.kernel.live is not TRUE:
         # The live tiles of all batches are in one list, so a band may span batches.
         if batch > 1 and _has_weights_per_batch(problem):
@@ -115,7 +128,9 @@ def _has_weights_per_batch(problem: Problem) -> bool:
     return any(batch in load.free for load in loads) and not any(batch in x.free for x in lookups)
 
 
-def _candidates(problem: Problem, routes: tuple[Route, ...], n: float) -> Iterator[Tiling]:
+def _candidates(
+    problem: Problem, routes: tuple[Route, ...], rows: float, n: float
+) -> Iterator[Tiling]:
     parts = len(problem.rights)
     right_bytes = parts * n * estimate(problem.extents[3]) * LINE_BYTES / problem.depth
     band_rows = _BAND_ROWS if right_bytes > _CACHED_BYTES else _BAND_ROWS // 8
@@ -124,8 +139,13 @@ def _candidates(problem: Problem, routes: tuple[Route, ...], n: float) -> Iterat
         # Loaders that compute keep their registers, and fp8 needs a second set of sums.
         is_cramped = (Route.COMPUTED in routes and sums > 64) or (problem.scales and width > 128)
         # How many tiles are live is not known here, and wide ones share out badly when few are.
-        is_coarse = problem.kernel.live is not TRUE and (m, width) == (64, 256)
-        if width % (64 * parts) == 0 and not is_cramped and not is_coarse:
+        is_coarse = problem.kernel.live is not TRUE and m == 64 and width > 128
+        if (
+            width % (64 * parts) == 0
+            and (m == 64 or rows > 64)
+            and not is_cramped
+            and not is_coarse
+        ):
             ahead = _steps_ahead(problem, routes) if m == 64 else 1
             yield Tiling(m, width // parts, ping_pong, band=band_rows // m, ahead=ahead)
 
@@ -155,7 +175,7 @@ def _time(
     )
 
     if tiling.slices > 1:
-        sums = (tiling.slices - 1) * min(tiling.m, rows) * width
+        sums = (1 - 1 / tiling.slices) * min(tiling.m, rows) * width
         main = main / tiling.slices + _GATHERING + _GATHERING_A_SUM * sums
 
     nodes = postorder(problem.kernel.roots, lambda node: isinstance(node, Reduce))

@@ -6,12 +6,14 @@ The few loading threads of a GEMM would gather it again for each tile of the oth
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 
 from relax_fuse.emit.launch import Launch
+from relax_fuse.emit.vectors import footprint
 from relax_fuse.ir import dtypes
 from relax_fuse.ir.axes import linear, size
-from relax_fuse.ir.index import ZERO, Index, Var, as_index, ceil_div, clamped
+from relax_fuse.ir.index import ONE, ZERO, Index, Var, as_index, ceil_div, clamped, extremum
 from relax_fuse.ir.live import Range, live_range
 from relax_fuse.ir.node import Rewriter, find, substitute
 from relax_fuse.ir.value import TRUE, Load, Lookup, Tensor, Value, as_masked_load, cast, load
@@ -38,17 +40,43 @@ def pack_operands(problem: Problem, options: Options) -> tuple[list[Launch], Pro
     )
     if not is_large or options.is_linked or skips_work(problem):
         return [], problem
-    launches, packed = [], {}
-    for operand in problem.operands:
-        uses = n if operand is problem.left else m
-        if uses >= _FEWEST_USES and (read := _scattered_load(operand)):
-            copying, packed_value = _packing(problem, operand, read)
-            if copying.outputs[0].size.hi * read.tensor.itemsize <= _MOST_BYTES:
-                launch = schedule_pointwise(copying, options)
-                name = f"{read.tensor.name} packed, {launch.schedule}"
-                launches.append(replace(launch, schedule=name, scratch=tuple(copying.outputs)))
-                wide = problem.products[0].dtype
-                packed[cast(operand.value, wide)] = cast(packed_value, wide)
+    reused = (x for x in problem.operands if (n if x is problem.left else m) >= _FEWEST_USES)
+    reads = {operand: read for operand in reused if (read := _scattered_load(operand))}
+    return _packed(problem, reads, ONE, options)
+
+
+def pack_weights(problem: Problem, least: int, options: Options) -> tuple[list[Launch], Problem]:
+    """For a symbolic M that is above `least`. The planner fused their unpacking for few rows."""
+    batch, m, n, k = problem.extents
+    terms = least * (n.constant or 0) * (k.constant or 0)
+    is_large = least >= _FEWEST_USES and terms >= _FEWEST_TERMS and batch is ONE
+    if not is_large or problem.scales or options.is_linked or skips_work(problem):
+        return [], problem
+    reads = {
+        right: max(loads, key=footprint)
+        for right in problem.rights
+        if route_of(right, has_tma=True) is Route.COMPUTED
+        and (loads := find(Load, [right.value]))
+        and not find(Lookup, loads)
+    }
+    return _packed(problem, reads, extremum("min", m // (least + 1), ONE), options)
+
+
+def _packed(
+    problem: Problem, reads: Mapping[Operand, Load], copies: Index, options: Options
+) -> tuple[list[Launch], Problem]:
+    """`reads` has the main load of each operand. `copies` is zero where the launches do not run."""
+    launches, packed, wide = [], {}, problem.products[0].dtype
+    for operand, read in reads.items():
+        copying, packed_value = _packing(problem, operand, read, copies)
+        (scratch,) = copying.outputs
+        if scratch.size.hi * scratch.itemsize <= _MOST_BYTES:
+            launch = schedule_pointwise(copying, options)
+            name = f"{read.tensor.name} packed, {launch.schedule}"
+            launches.append(replace(launch, schedule=name, scratch=(scratch,)))
+            packed[cast(operand.value, wide)] = cast(packed_value, wide)
+    if not launches:
+        return [], problem
     return launches, read_problem(problem.kernel.rewritten(Rewriter(packed)), options)
 
 
@@ -67,7 +95,9 @@ def _scattered_load(operand: Operand) -> Load | None:
     return read if is_slow and isinstance(read, Load) else None
 
 
-def _packing(problem: Problem, operand: Operand, read: Load) -> tuple[PointwiseKernel, Value]:
+def _packing(
+    problem: Problem, operand: Operand, read: Load, copies: Index
+) -> tuple[PointwiseKernel, Value]:
     """The kernel that copies `operand`, and the operand as a load of the copy."""
     along, across = sorted((operand.k, operand.rows), key=lambda axis: _span(read.offset, axis))
     if problem.dtype not in dtypes.HALVES:
@@ -75,7 +105,7 @@ def _packing(problem: Problem, operand: Operand, read: Load) -> tuple[PointwiseK
     outer = [axis for axis in (problem.kernel.axes[0],) if axis in read.free] + [across]
     pitch = ceil_div(along.extent, _ALIGNMENT) * _ALIGNMENT
     padded = Var("along", pitch)
-    scratch = Tensor("packed", (size([*outer, padded]),), read.dtype)
+    scratch = Tensor("packed", (size([*outer, padded]) * copies,), operand.value.dtype)
     offset = linear([*outer, padded])
     element = substitute(operand.value, {along: clamped(padded, along.extent)})
     copying = PointwiseKernel(

@@ -43,6 +43,17 @@ template <int TileM, int TileN, int Band> struct DenseTiles {
   }
 };
 
+// `number` of those tiles, from the one at `first`.
+template <class Tiles> struct SomeTiles : Tiles {
+  int first, number;
+
+  RF_INLINE int count() const { return number; }
+  RF_INLINE Tile operator[](u32 index) const { return Tiles::operator[](first + index); }
+};
+template <class Tiles> RF_INLINE SomeTiles<Tiles> some_of(Tiles all, int first, int number) {
+  return {all, first, number};
+}
+
 // grouped.cuh has the other kind of tiles.
 template <class Tiles> constexpr bool is_grouped = false;
 

@@ -10,7 +10,7 @@ from tvm import relax
 
 import relax_fuse
 from relax_fuse import runner
-from relax_fuse.schedules.gemm import hopper_tiles
+from relax_fuse.schedules.gemm import hopper_tiles, packing
 from relax_fuse.schedules.gemm.hopper_tiles import Tiling
 from relax_fuse.testing import assert_fused
 
@@ -250,7 +250,7 @@ def test_an_empty_sum_still_gets_its_epilogue(device):
         Tiling(64, 256, ping_pong=True),
         Tiling(64, 64, ping_pong=True, cluster=2),
         Tiling(128, 128, ping_pong=False, slices=2),
-        Tiling(64, 256, ping_pong=True, slices=4),
+        Tiling(64, 192, ping_pong=True, slices=3, whole_tiles=14),
     ],
     ids=str,
 )
@@ -307,7 +307,7 @@ def test_many_tiny_products_leave_the_tensor_cores_alone(device):
         (linear, [f16(256, 1027), f16(257, 1027), f16(257)], 2),
         (
             lambda x, w: nn.conv1d(x, w, strides=2, padding=1),
-            [bf16(3, 64, 922), bf16(256, 64, 3)],
+            [bf16(3, 1, 1112), bf16(256, 1, 192)],
             1,
         ),
         pytest.param(op.matmul, [f16(2, 256, 520), f16(2, 520, 261)], 1, marks=pytest.mark.slow),
@@ -320,6 +320,23 @@ def test_an_operand_that_tma_cannot_load_is_packed_once(device, build, specs, pa
     *packing, product = report.kernels[0].schedules
     assert ["packed" in schedule for schedule in packing] == [True] * packed
     assert "mapped and mapped" in product
+
+
+def test_a_last_wave_that_is_mostly_empty_is_sliced():
+    mod = module(linear, f16(2176, 16384), f16(2048, 16384))
+    (kernel,) = relax_fuse.explain(mod, "nvidia/nvidia-h100", sm_count=132).kernels
+    assert ["slices in the last wave" in x for x in kernel.schedules] == [False, True]
+
+
+def test_quantised_weights_are_unpacked_once_for_many_rows_of_a_symbolic_m(device, monkeypatch):
+    monkeypatch.setattr(packing, "_FEWEST_TERMS", 1)
+    w = np.random.default_rng(0).integers(-128, 128, (24, 64), "int8")
+    mod = module(lambda x, w: linear(x, op.astype(w, "float16")), f16("m", 64), w)
+    program = runner.build(mod, device=device, target=target_for("sm_90a", device))
+    for rows, launches in ((512, 1), (513, 2)):
+        x = uniform(rows, 64, dtype="float16")
+        np.testing.assert_allclose(program(x, w), x.astype("f4") @ w.T, rtol=2**-10, atol=1e-3)
+        assert device == "cuda" or len(program.launches) == launches
 
 
 def test_a_few_tiles_share_k_out_in_a_cluster(device):

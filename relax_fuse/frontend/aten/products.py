@@ -28,6 +28,11 @@ def _matmul(op: AtenOp, left: Any, right: Any) -> relax.Expr:
     return R.multiply(left, right) if are_equal(shape_of(left)[-1], 1) else product(op, left, right)
 
 
+@converts("_int_mm.default")
+def _integer_matmul(op: AtenOp, left: Any, right: Any) -> relax.Expr:
+    return R.matmul(left, right, out_dtype="int32")
+
+
 @converts("addmm.default", "_sparse_addmm.default", unless=dynamic("alpha", "beta"))
 def _addmm(
     op: AtenOp, bias: Any, left: Any, right: Any, beta: float = 1, alpha: float = 1
