@@ -49,12 +49,17 @@ def in_torch(function: Callable[..., Any], *, computes_workload: bool = True) ->
     return Contender(lambda: bind, computes_workload)
 
 
-def stock(card: Card, mod: tvm.IRModule, target: tvm.target.Target) -> Contender:
-    """TVM's own pipeline at its best."""
+def stock_pipeline(target: tvm.target.Target) -> tuple[tvm.target.Target, tvm.transform.Pass]:
+    """TVM's own pipeline at its best, and the target that it needs."""
     # dlight takes "sm_90a" for a GPU with no tensor cores, and "sm_90" for one with them.
     target = with_arch(target, str(target.attrs["arch"]).rstrip("af"))
     passes = [relax.transform.FuseTransposeMatmul(), relax.get_default_pipeline(target)]
-    return in_relax(card, mod, tvm.transform.Sequential(passes), target)
+    return target, tvm.transform.Sequential(passes)
+
+
+def stock(card: Card, mod: tvm.IRModule, target: tvm.target.Target) -> Contender:
+    target, pipeline = stock_pipeline(target)
+    return in_relax(card, mod, pipeline, target)
 
 
 def named(

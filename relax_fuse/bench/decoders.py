@@ -18,6 +18,7 @@ class Decoder:
     kv_heads: int = 8
     length: int = 1500
     capacity: int = 2048
+    is_int4: bool = False
 
     @property
     def head_size(self) -> int:
@@ -43,4 +44,24 @@ DECODERS = {
     "decode_1b_b1": Decoder(1, 16, 2048, 8192, 128256),
     "decode_8b_8layers_b1": Decoder(1, 8, 4096, 14336, 32000),
     "decode_8b_8layers_b16": Decoder(16, 8, 4096, 14336, 32000),
+}
+
+
+@dataclass(frozen=True)
+class Served:
+    """A function of a Llama in Relax with a paged cache. Only `batch_decode` uses the batch."""
+
+    sizes: Decoder
+    function: str
+
+    def __str__(self) -> str:
+        return f"{self.function} {self.sizes}"
+
+
+SERVED = {
+    f"paged{'_int4' * is_int4}_{function}": Served(
+        Decoder(16, 4, 4096, 14336, 32000, length=2048, is_int4=is_int4), function
+    )
+    for is_int4 in (False, True)
+    for function in ("prefill", "decode", "batch_decode")
 }

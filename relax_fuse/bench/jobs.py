@@ -17,12 +17,13 @@ from relax_fuse.target.hardware import with_arch
 from relax_fuse.target.options import resolve_target
 
 from . import contenders, workloads
-from .decoders import DECODERS
+from .decoders import DECODERS, SERVED
 from .decoding import measure_decoder
 from .files import measure_file
 from .measure import describe_error, measure_workload
 from .models import BENCHMARKS
 from .results import Row, Run
+from .serving import measure_served
 from .timing import Card, copy_bandwidth
 from .whole_models import measure_model
 
@@ -88,6 +89,10 @@ def run_job(card: Card, job: Job) -> Row:
         if sizes := DECODERS.get(job.name):
             row.needed_bytes = 2 * (sizes.weights + sizes.cached)
             row.results = measure_decoder(card, sizes, job.dtype, job.contenders, job.rounds)
+            return row
+        if served := SERVED.get(job.name):
+            row.dtype = "float16"
+            row.results = measure_served(card, served, job.contenders, target, job.rounds)
             return row
         if job.name in BENCHMARKS:
             row.results = measure_model(

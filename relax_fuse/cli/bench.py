@@ -11,7 +11,7 @@ from pathlib import Path
 from tvm import relax
 
 from relax_fuse.bench import collectives, compile_time, workloads
-from relax_fuse.bench.decoders import DECODERS
+from relax_fuse.bench.decoders import DECODERS, SERVED
 from relax_fuse.bench.models import BENCHMARKS
 from relax_fuse.bench.plot import check_can_plot, plot
 from relax_fuse.bench.results import OURS, describe
@@ -36,7 +36,11 @@ _WORKLOAD_OPTIONS = (
     *("rounds", "target", "out_of_range"),
 )
 _ROUNDS = 15
-_MODEL_SUITES: dict[str, Mapping[str, object]] = {"models": BENCHMARKS, "decode": DECODERS}
+_MODEL_SUITES: dict[str, Mapping[str, object]] = {
+    "models": BENCHMARKS,
+    "decode": DECODERS,
+    "paged": SERVED,
+}
 _MODELS = {name: sizes for suite in _MODEL_SUITES.values() for name, sizes in suite.items()}
 
 

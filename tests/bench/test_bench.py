@@ -316,6 +316,14 @@ class TestCommand:
         assert row["needed_bytes"] == 2 * (sum(x.numel() for x in matrices) + 2 * 2 * 2 * 21 * 16)
 
     @pytest.mark.gpu
+    @pytest.mark.slow
+    def test_a_step_through_the_paged_cache_agrees_with_stock_tvm(self, bench, monkeypatch):
+        tiny = decoders.Decoder(3, 1, 256, 512, 96, heads=4, kv_heads=2, length=40, is_int4=True)
+        monkeypatch.setitem(decoders.SERVED, "paged_decode", decoders.Served(tiny, "batch_decode"))
+        status, document = bench("paged_decode", "--peers", "stock", "--rounds", 2)
+        assert (status, document["rows"][0]["results"]["fused"]["correct"]) == (0, True)
+
+    @pytest.mark.gpu
     def test_on_the_gpu(self, bench):
         status, document = bench("add_take", "--peers", "eager")
         (row,) = document["rows"]

@@ -4,8 +4,9 @@ from tvm.relax.frontend import nn
 from tvm.relax.frontend.nn import op
 from tvm.relax.frontend.nn.llm.kv_cache import PagedKVCache
 
+from relax_fuse.bench.paged_llama import CACHE_SPEC, new_cache
+
 from .mixtral import MixtureOfExperts
-from .paged_cache import CACHE_SPEC, new_cache
 
 _PACKED = {"$": {"param_mode": "packed", "effect_mode": "none"}}
 

@@ -5,38 +5,14 @@ import tvm
 import tvm_ffi
 from tvm import relax, tirx
 from tvm.relax.frontend import nn
-from tvm.relax.frontend.nn.llm.kv_cache import PagedKVCache, TIRPagedKVCache
+from tvm.relax.frontend.nn.llm.kv_cache import PagedKVCache
 from tvm_ffi import Shape
 
 from relax_fuse import emulator, get_pipeline
+from relax_fuse.bench.paged_llama import CACHE_SPEC, new_cache
 
 PLAIN = {"$": {"param_mode": "none", "effect_mode": "none"}}
-CACHE_SPEC = {**dict.fromkeys(("batch", "total", "chunk", "page"), int), **PLAIN}
 SCALE = 0.2
-
-
-def new_cache(sizes, target, layers, heads, kv_heads, depth, **changes):
-    names = "max_batch_size", "max_total_seq_len", "prefill_chunk_size", "page_size"
-    arguments = {
-        **dict(zip(names, sizes, strict=True)),
-        "attn_kind": "mha",
-        "support_sliding_window": 0,
-        "layer_partition": relax.ShapeExpr([0, layers]),
-        "num_hidden_layers": layers,
-        "num_attention_heads": heads,
-        "num_key_value_heads": kv_heads,
-        **dict.fromkeys(("qk_head_dim", "v_head_dim", "rotary_dim"), depth),
-        **dict.fromkeys(("mla_original_qk_head_dim", "mla_original_v_head_dim"), 0),
-        "rope_mode": 1,
-        "rope_scale": 1,
-        "rope_theta": 10000,
-        "rope_scaling": {},
-        "rope_ext_factors": tirx.IntImm("int64", 0),
-        "dtype": "float16",
-        "target": target,
-        "enable_disaggregation": False,
-    }
-    return TIRPagedKVCache(**(arguments | changes))
 
 
 class _Attention(nn.Module):
