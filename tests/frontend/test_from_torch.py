@@ -224,7 +224,6 @@ def test_a_sort_down_columns(device):
         (lambda x: F.dropout(x, training=True), r"call eval\(\)"),
         (lambda x: F.avg_pool2d(x, 2, divisor_override=3), "divisor_override"),
         (lambda x: F.interpolate(x, 2, mode="bilinear", antialias=True), "bilinear2d_aa"),
-        (lambda x: F.max_pool3d(x, 1, return_indices=True), "its result 1 is not computed"),
         (lambda x: x.to(torch.int8).clamp(-500, 500), "overflow"),
         (lambda x: x.to(torch.int8).masked_fill(x > 0, 300), "overflow"),
     ],
@@ -291,9 +290,9 @@ def test_every_unsupported_op_is_named_at_once(capfd):
     model = Function(lambda x: x.lgamma() + x.digamma() + torch.randn_like(x))
     with pytest.raises(UsageError, match=r"digamma.default, aten.lgamma.default, aten.randn_like"):
         from_torch(model, (torch.ones(2),))
-    pool = Function(lambda x: F.max_pool2d(x, 2, return_indices=True))
-    with pytest.raises(UsageError, match=r"max_pool2d_with_indices.*its result 1 is not computed"):
-        from_torch(pool, (torch.ones(1, 1, 4, 4),))
+    bag = Function(lambda x, ids: torch.embedding_bag(x, ids, ids)[:2])
+    with pytest.raises(UsageError, match=r"embedding_bag.*its result 1 is not computed"):
+        from_torch(bag, (torch.ones(4, 4), torch.arange(2)))
     gc.collect()
     assert "BlockBuilder" not in capfd.readouterr().err
 

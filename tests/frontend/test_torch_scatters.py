@@ -65,6 +65,18 @@ def test_searches_and_flat_writes(device):
     assert_same_results(function, (rows, values, torch.tensor(IDS)), device)
 
 
+def test_the_places_of_a_pools_peaks_and_its_gradient(backend_modules):
+    def function(x):
+        settings = {"stride": 2, "padding": 1, "dilation": (1, 2), "ceil_mode": True}
+        gradient = torch.func.grad(lambda x: F.max_pool2d(x, 3, 2, 1).sin().sum())(x[1])
+        return *F.max_pool2d(x, (3, 2), **settings, return_indices=True), gradient
+
+    x = torch.randn(2, 2, 6, 7, device=backend_modules.device).round()
+    x[0, 0, 2, 1:4], x[0, 1, :3] = torch.nan, -torch.inf
+    fast = torch.compile(function, backend=backend_modules.backend, fullgraph=True)
+    torch.testing.assert_close(fast(x), function(x), equal_nan=True)
+
+
 @pytest.mark.slow
 def test_dynamic_sizes_and_bad_lengths(backend_modules):
     bag = torch.nn.EmbeddingBag(9, 4, device=backend_modules.device)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from tvm import relax
 
 from ..extents import shape_of, wide
 from .constants import to_tvm
-from .op import AtenOp, arguments_of, converts, dtype_of, dynamic, name_of, widened
+from .op import AtenOp, arguments_of, converts, counting, dtype_of, dynamic, name_of, widened
 
 R = relax.op
 
@@ -81,9 +82,13 @@ def _batch_norm(
     return [_scale_and_shift(op, R.multiply(centred, _by_channel(op, scale)), weight, bias)]
 
 
+def _rank_of(op: AtenOp) -> int:
+    return 2 if "2d" in name_of(op.node) else 3
+
+
 def _pool(op: AtenOp, kind: str, x: Any, **settings: Any) -> relax.Expr:
     """PyTorch's batch is optional, and one number may stand for every axis."""
-    rank = 2 if "2d" in name_of(op.node) else 3
+    rank = _rank_of(op)
     for extent in (*shape_of(x)[-rank:], *op.shape[-rank:]):
         op.require(wide(extent) > 0)
     for name, sizes in settings.items():
@@ -95,7 +100,7 @@ def _pool(op: AtenOp, kind: str, x: Any, **settings: Any) -> relax.Expr:
     return R.squeeze(pool(R.expand_dims(x, 0), **settings), 0)
 
 
-@converts("max_pool2d_with_indices.default", "max_pool3d_with_indices.default", results=1)
+@converts("max_pool2d_with_indices.default", "max_pool3d_with_indices.default")
 def _max_pool(
     op: AtenOp,
     x: Any,
@@ -106,7 +111,46 @@ def _max_pool(
     ceil_mode: bool = False,
 ) -> list[Any]:
     settings = {"padding": padding, "dilation": dilation, "ceil_mode": ceil_mode}
-    return [_pool(op, "max", x, pool_size=window, strides=stride or window, **settings)]
+    peaks = op.emit(_pool(op, "max", x, pool_size=window, strides=stride or window, **settings))
+    if not any(part.users and part.args[1] == 1 for part in op.node.users):
+        return [peaks]
+    return [peaks, _places_of(op, peaks, x, window, stride or window, padding, dilation)]
+
+
+def _places_of(op: AtenOp, peaks: relax.Expr, x: relax.Expr, *settings: Any) -> relax.Expr:
+    """Where in its plane each peak lies: the first of equal ones, or the last NaN."""
+    rank = _rank_of(op)
+    first = x.ty.ndim - rank
+    extents, windows = shape_of(x)[first:], x
+    places, is_inside = op.cast(0, "int64"), op.cast(True, "bool")
+    per_axis = zip(*(list(sizes) * (rank // len(sizes)) for sizes in settings), strict=True)
+    for at, (size, *numbers) in enumerate(per_axis):
+        stride, padding, dilation, extent = (op.cast(n, "int64") for n in (*numbers, extents[at]))
+        starts = R.subtract(R.multiply(counting(op.shape[first + at]), stride), padding)
+        steps = op.emit(R.add(R.expand_dims(starts, 1), R.multiply(counting(size), dilation)))
+        windows = op.emit(R.take(windows, steps, first + 2 * at, mode="clip"))
+        fits = R.logical_and(R.less_equal(op.cast(0, "int64"), steps), R.less(steps, extent))
+        places = R.add(R.multiply(R.expand_dims(places, [-2, -1]), extent), steps)
+        is_inside = R.logical_and(R.expand_dims(is_inside, [-2, -1]), fits)
+    within = [first + 2 * at + 1 for at in range(rank)]
+    places, is_inside = op.emit(places), op.emit(is_inside)
+    is_peak = R.logical_and(is_inside, R.equal(windows, R.expand_dims(peaks, within)))
+    is_nan = R.logical_and(is_inside, R.not_equal(windows, windows))
+    earliest = R.min(R.where(is_peak, places, op.cast(math.prod(extents), "int64")), within)
+    latest = R.max(R.where(is_nan, places, op.cast(-1, "int64")), within)
+    return R.where(R.equal(peaks, peaks), earliest, latest)
+
+
+@converts("max_pool2d_with_indices_backward.default", "max_pool3d_with_indices_backward.default")
+def _max_pool_gradient(op: AtenOp, gradient: Any, *rest: Any) -> relax.Expr:
+    kept = gradient.ty.ndim - _rank_of(op)
+
+    def flat(shape: list[Any]) -> relax.ShapeExpr:
+        return relax.ShapeExpr([*shape[:kept], math.prod(shape[kept:])])
+
+    places, terms = (R.reshape(x, flat(shape_of(gradient))) for x in (rest[-1], gradient))
+    planes = R.scatter_elements(R.zeros(flat(op.shape), op.dtype), places, terms, kept, "add")
+    return R.reshape(planes, relax.ShapeExpr(op.shape))
 
 
 def _has_divisor(node: Any) -> str | None:
