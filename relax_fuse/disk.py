@@ -103,10 +103,13 @@ class KernelCache:
             self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
             # One that a crash leaves behind is evicted like any entry.
             handle, partial = tempfile.mkstemp(dir=self.directory)
-            with open(handle, "wb") as file:
-                file.write(_seal(key, packed) + packed)
-            with contextlib.suppress(FileNotFoundError):
-                os.replace(partial, self.directory / key)
+            try:
+                with open(handle, "wb") as file:
+                    file.write(_seal(key, packed) + packed)
+                with contextlib.suppress(FileNotFoundError):  # Another process evicted it.
+                    os.replace(partial, self.directory / key)
+            finally:
+                Path(partial).unlink(missing_ok=True)
             evict(self.directory.iterdir(), size=self.size)
         except OSError as error:
             _warn_unwritable(self.directory, error.strerror)

@@ -38,27 +38,39 @@ def run_cached(
     """`passes` are those that `target` and `options` give."""
     cache_machine_code()
     cache = KernelCache.current()
-    if cache and (reason := _why_not_cached(mod, options)):
-        _log.info(f"The module's kernels are planned anew, as {reason}.")
-        cache = None
-    if cache is None:
-        return tvm.transform.Sequential(passes)(mod)
-    key = digest("kernels", tvm.ir.save_json(mod), *_settings(target, **options))
-    if (saved := cache.get(key)) is not None:
+    key = cache and _key(mod, target, options)
+    if cache and key and (saved := cache.get(key)) is not None:
         _log.info(f"The module's kernels come from {cache.directory / key}.")
         return tvm.ir.load_json(saved.decode())
     mod = tvm.transform.Sequential(passes)(mod)
-    if not _holds_too_much(mod):
-        cache.put(key, tvm.ir.save_json(mod).encode())
+    if cache and key and not _holds_too_much(mod):
+        try:
+            # TVM writes some modules that it cannot read, as one with a subnormal number.
+            tvm.ir.load_json(text := tvm.ir.save_json(mod))
+        except (TypeError, ValueError) as error:
+            _log.info(f"The module's kernels are not cached, as TVM cannot save them: {error}")
+        else:
+            cache.put(key, text.encode())
     return mod
+
+
+def _key(mod: tvm.IRModule, target: Target, options: dict[str, Any]) -> str | None:
+    if not (reason := _why_not_cached(mod, options)):
+        try:
+            texts = [tvm.ir.save_json(x) for x in (mod, PassContext.current().config)]
+        except TypeError as error:
+            reason = f"TVM cannot save it or its context: {error}"
+        else:
+            return digest("kernels", *texts, *_settings(target, **options))
+    _log.info(f"The module's kernels are planned anew, as {reason}.")
+    return None
 
 
 def _settings(target: Target, fuse: bool = True, rules: Any = (), **options: Any) -> list[str]:
     context = PassContext.current()
     passes = context.opt_level, context.required_pass, context.disabled_pass
     settings = [own_source(), tvm.__version__, np.__version__, target, *passes, fuse]
-    config = tvm.ir.save_json(context.config)
-    return [*map(str, settings), config, repr(make_options(target, **options))]
+    return [*map(str, settings), repr(make_options(target, **options))]
 
 
 def _why_not_cached(mod: tvm.IRModule, options: dict[str, Any]) -> str | None:

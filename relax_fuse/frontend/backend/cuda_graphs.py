@@ -81,11 +81,11 @@ class Capture:
 
     def after(self, backward: Boxed) -> Boxed:
         """For a backward graph that is not captured. The trees wait for it to free its forward."""
-        (device,) = self._gpus
 
         def run(args: list[Any]) -> list[Any]:
-            if manager := cudagraph_trees.get_manager(device.index, create_if_none_exists=False):
-                manager.set_to_running_backward()
+            for gpu in self._gpus:
+                if manager := cudagraph_trees.get_manager(gpu.index, create_if_none_exists=False):
+                    manager.set_to_running_backward()
             return backward(args)
 
         return run

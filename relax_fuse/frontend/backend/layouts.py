@@ -1,6 +1,6 @@
 """Kernels take contiguous tensors. A strided one is a view of such a tensor, and views fuse.
 
-The trace only suggests a layout. A tensor that turns out to have another is copied.
+The trace gives the layout. A tensor that turns out to hold its values elsewhere is copied.
 """
 
 from __future__ import annotations
