@@ -103,7 +103,8 @@ def schedule_together(
     kind: str, kernels: Sequence[Kernel], params: Collection[Tensor], options: Options
 ) -> Scheduled:
     """Several kernels as one function, to which the tensors between them are scratch."""
-    launches, doubts = [], set()
+    launches: list[Launch] = []
+    doubts: set[str] = set()
     for kernel in kernels:
         scheduled = schedule_kernel(kernel, options)
         between = tuple(tensor for tensor in kernel.outputs if tensor not in params)

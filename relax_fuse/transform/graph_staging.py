@@ -15,7 +15,7 @@ import tvm
 from tvm import relax, tirx
 from tvm.ir.transform import Pass
 
-from relax_fuse.bridge.walks import collect, op_name, substitute
+from relax_fuse.bridge.walks import calls_in, collect, op_name, substitute
 from relax_fuse.bridge.writes import Writes
 from relax_fuse.schedules.dlight.serial import bind_independent_loops
 
@@ -32,7 +32,7 @@ def StageForGraphs(rewrite_calls: Pass) -> Pass:
     def transform(mod: tvm.IRModule, _: Any) -> tvm.IRModule:
         writes, states = Writes(mod), {}
         for var, func in mod.functions_items():
-            if isinstance(func, relax.Function) and "global_symbol" in func.attrs:
+            if _is_public_and_updates(func):
                 states[var] = [
                     at for at, x in enumerate(func.params) if _is_data(x) and x in writes
                 ]
@@ -55,6 +55,12 @@ def bindings_of(func: relax.Function) -> list[relax.Binding]:
 def with_bindings(func: Any, bindings: Sequence[relax.Binding], result: Any) -> relax.Function:
     body = relax.SeqExpr([relax.BindingBlock(bindings)], result)
     return relax.Function(func.params, body, func.ret_ty, func.is_pure, func.attrs, func.span)
+
+
+def _is_public_and_updates(func: Any) -> bool:
+    calls = calls_in(func) if isinstance(func, relax.Function) else []
+    updates = any(getattr(call.op, "name", "") == "relax.call_tir_inplace" for call in calls)
+    return updates and "global_symbol" in func.attrs
 
 
 def _is_data(var: Any) -> bool:
@@ -103,7 +109,7 @@ class _Staging:
         return bool(count * tvm.DataType(str(var.ty.dtype)).itemsize <= _MOST_COPIED_BYTES)
 
     def _is_made_here(self, var: Any) -> bool:
-        source = self._values.get(var)
+        source: Any = self._values.get(var)
         while op_name(source) == "reshape":
             source = self._values.get(source.args[0])
         return op_name(source) == "builtin.alloc_tensor" and self._stays_put(var)
@@ -145,7 +151,8 @@ def _copying(types: Sequence[relax.TensorType]) -> tirx.PrimFunc:
     for ty in types:
         shape = [tirx.Var("n", "int64") if collect(tirx.Var, n) else n for n in ty.shape.values]
         source, copy = (tirx.decl_buffer(shape, ty.dtype, x, layout=None) for x in ("x", "copy"))
-        indices, size = [], one
+        indices: list[Any] = []
+        size = one
         for extent in reversed(shape):
             indices.insert(0, at // tirx.max(size, one) % tirx.max(extent, one))
             size *= extent

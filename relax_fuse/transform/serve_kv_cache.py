@@ -156,7 +156,7 @@ class _Server:
             stock = build(shared, heads, depth, width, dtype, {}, self.target)
             return _Role("attention", contracts.ragged_prefill, stock)
         slides = place in (_SLIDING_PREFILL, _SLIDING_DECODE)
-        common = shared, heads, depth, dtype, slides, {}, self.target, sizes[1][2]
+        common: Any = shared, heads, depth, dtype, slides, {}, self.target, sizes[1][2]
         if place in (_DECODE, _SLIDING_DECODE):
             stock = _builders()._attention_decode(*common)
             return _Role("attention", contracts.paged_decode, stock)

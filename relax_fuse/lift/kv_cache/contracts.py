@@ -108,7 +108,7 @@ def merge(arguments: Sequence[Any], source: SourceOp) -> list[Kernel]:
     mixed = Store(new_output, at, cast(op("add", *parts), output.dtype))
     own, other, peak = weights(row)
     total = Store(new_lse, row, op("add", op("log2", op("add", own, other)), peak))
-    return [PointwiseKernel((x.offset,), (x,), (source,)) for x in (mixed, total)]
+    return [PointwiseKernel((axis,), (x,), (source,)) for axis, x in ((at, mixed), (row, total))]
 
 
 def _is_set(flag: Symbol) -> Value:
