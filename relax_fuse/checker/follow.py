@@ -31,6 +31,8 @@ from .reference.trees import leaves, with_leaves
 
 # Of the ways to read a kernel's operands, and of the values that one wrong tensor may be meant for.
 _MOST_CONTEXTS, _MOST_SUSPICIONS = 16, 6
+# What a row's greatest term is before it is normalised.
+_PEAKS = {"nn.softmax": 1, "nn.log_softmax": 0}
 
 
 @dataclass
@@ -188,11 +190,26 @@ class _Follower:
             distinct = [x for x in values if not self._is_view(x, values)]
             known = Reading.merged(fit.context).known
             groups = [distinct, *([x] for x in distinct)] if len(distinct) > 1 else []
-            groups += [[]] if any(match.is_vague for match in held) else []
+            may_be_scratch = any(match.is_vague for match in held) or self._is_saturated(fit)
+            groups += [[]] if may_be_scratch else []
             for group in groups:
                 own = {x: self._matcher.source(fit.array, x) for x in group}
                 meanings.sound.append(Reading({**known, **own}))
         return meanings.sound
+
+    def _is_saturated(self, fit: Match) -> bool:
+        """Whether one term outweighs the rest in each row of a softmax.
+
+        Its terms then fit it before they are divided by their sum, which a reader may yet do.
+        """
+        step = self._trace.steps.producers.get(fit.value)
+        while step and (step.kind is Kind.MOVE or step.op == "astype") and leaves(step.operands):
+            step = self._trace.steps.producers.get(leaves(step.operands)[0])
+        if not step or step.op not in _PEAKS or step.prim_func is not None:
+            return False
+        length = step.result.shape[int(step.attrs.axis)]
+        peaks = np.count_nonzero(fit.array == _PEAKS[step.op])
+        return bool(peaks * length >= np.count_nonzero(fit.array == fit.array))
 
     def _is_view(self, x: Bounded, of: Mapping[Bounded, Any]) -> bool:
         step = self._trace.steps.producers.get(x)

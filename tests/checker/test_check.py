@@ -41,7 +41,7 @@ def compiling(other):
 
 
 def only_finding(mod, pipeline, device="emulator", **options):
-    result = check(mod, pipeline=pipeline, device=device, quiet=True, **options)
+    result = check(mod, pipeline=pipeline, device=device, quiet=True, aim=1 / 16, **options)
     (finding,) = result.findings
     assert not result.ok and finding.program == "custom"
     return finding

@@ -97,3 +97,16 @@ def test_scratch_that_looks_like_a_wrong_value_is_cleared_by_right_outputs(is_ma
     seen = Observation(calls, {1: first, 2: second, 3: result}, (3,))
     fault = follow(Trace(mod, [x]), seen).fault
     assert fault is None if is_made_good else fault.kernel == "k0"
+
+
+@pytest.mark.parametrize(("factor", "is_right"), [(1, True), (1.01, False)])
+def test_the_terms_of_a_saturated_softmax_may_yet_be_divided(factor, is_right):
+    x = np.zeros((1, 2, 64), "float32")
+    x[0, 0], x[0, 1] = 2, 2 - 10 / 64
+    mod = module(lambda x: op.sum(op.nn.softmax(op.sum(x, 2)), 1), x)
+    terms = np.exp(np.float32([[0, -10]]))
+    calls = [Invocation("terms", (0,), (1,)), Invocation("rest", (1,), (2,))]
+    seen = Observation(calls, {1: terms, 2: np.float32([factor])}, (2,))
+    followed = follow(Trace(mod, [x]), seen)
+    assert any(array is terms for array in followed.values.values())
+    assert (followed.fault is None) == is_right
