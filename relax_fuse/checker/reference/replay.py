@@ -149,6 +149,8 @@ class Replay:
         self._sampler: Replay | None = None
         self._hiding, self._has_met_nan = hiding, False
         self._rules: dict[Step, Rule] = {}
+        #: Following a large selection back through a move takes as long as bounding it.
+        self._demands: dict[tuple[Any, ...], Demand] = {}
 
     def bounds(self, x: Bounded, selection: Selection | None = None) -> Bounded:
         """The worst-case bounds of `x`, or of a part of it."""
@@ -179,6 +181,7 @@ class Replay:
             self._sampler = Replay(
                 self._steps, self._known, self._elsewhere, sampling=True, hiding=self._hiding
             )
+            self._sampler._demands = self._demands
         size = max(
             self._sampler.largest(x, selection), self._sampler.largest_operand(x, selection) // 2
         )
@@ -238,7 +241,7 @@ class Replay:
             step = self._steps.producers[value]
             if self._admits_moved_roundings(step):
                 return self._plan(x, selection)
-            demand = demand_of(step, value, wanted[value] if step.is_deferred else whole(value))
+            demand = self._demand(step, value, wanted[value] if step.is_deferred else whole(value))
             if self._hiding:
                 steps = self._steps
                 self._rules |= hiding_rules(
@@ -254,6 +257,12 @@ class Replay:
                     heapq.heappush(waiting, (-self._steps.place(y), len(wanted), y))
                 wanted[y] = needed
         return plan[::-1]
+
+    def _demand(self, step: Step, x: Bounded, selection: Selection) -> Demand:
+        key = x, *(at if at is None else at.tobytes() for at in selection)
+        if key not in self._demands:
+            self._demands[key] = demand_of(step, x, selection)
+        return self._demands[key]
 
     def _admits_moved_roundings(self, step: Step) -> bool:
         """Whether `step` is newly found to share a kernel with its softmax."""

@@ -63,7 +63,11 @@ def pick(array: Array, selection: Selection) -> Array:
 
 
 def _position(places: Any, among: Array | None) -> Any:
-    return places if among is None else np.searchsorted(among, places)
+    if among is None:
+        return places
+    positions = np.zeros(among.max(initial=0) + 1, "int64")
+    positions[among] = np.arange(among.size)
+    return positions[places]
 
 
 @dataclass(frozen=True)
