@@ -38,6 +38,7 @@ from .ordering.sort import schedule_sort
 from .pointwise import schedule_pointwise
 from .row import schedule_row
 from .scatter import schedule_scatter
+from .windows import schedule_windows
 
 
 def abilities(hardware: Hardware) -> Abilities:
@@ -83,6 +84,8 @@ def _launches(kernel: Kernel, options: Options, *, is_main: bool) -> list[Launch
         return schedule_attention(kernel, options)
     if isinstance(kernel, ScanKernel):
         return schedule_scan(kernel, options)
+    if sliding := schedule_windows(kernel, options):
+        return [sliding]
     if isinstance(kernel, RowKernel):
         thin = schedule_matrix_vector(kernel, options)
         return thin or schedule_row(kernel, options, is_main=is_main)

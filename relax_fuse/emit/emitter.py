@@ -23,6 +23,7 @@ from relax_fuse.ir.index import (
     Sum,
     Symbol,
     Var,
+    as_index,
 )
 from relax_fuse.ir.node import Node, postorder
 from relax_fuse.ir.value import (
@@ -69,6 +70,7 @@ class Emitter:
         self.parameters = parameters
         #: Tensors that would only crowd the caches.
         self.read_once: set[Tensor] = set()
+        self._shared: dict[Tensor, str] = {}
         self._unchecked: list[Lookup] = []
         self._holds_checks = False
         self._known: dict[Node, _Array] = {}
@@ -100,6 +102,13 @@ class Emitter:
     def provide(self, node: Given, name: str, dims: Iterable[Var], position: Index) -> None:
         """Says that `node` lies in the C++ array `name`, indexed by `dims` and then `position`."""
         self._known[node] = _Array(name, tuple(dims), position)
+
+    def shared(self, count: int, dtype: str) -> Tensor:
+        """An array in the block's shared memory, which is loaded and stored like any tensor."""
+        tensor = Tensor(name := self._fresh(), (as_index(count),), dtype)
+        self._shared[tensor] = name
+        self.line(f"__shared__ __align__(16) {c_type(dtype)} {name}[{count}];")
+        return tensor
 
     def name(self, var: Var) -> None:
         """Says that a C++ variable called `var.name` is in scope."""
@@ -207,8 +216,9 @@ class Emitter:
         if isinstance(value, Conditional):
             mask, value = op("logical_and", mask, value.mask), value.value
         self.compute(value, mask, offset)
-        self.parameters.writes.append(Access(tensor, offset, mask))
-        pointer = self.parameters.tensor(tensor)
+        if tensor not in self._shared:
+            self.parameters.writes.append(Access(tensor, offset, mask))
+        pointer = self._pointer(tensor)
         run = self._window(tensor, offset, mask, exact=True)
         if run is None:
             place, text = f"{pointer}[{self.text(offset)}]", self.text(value)
@@ -224,7 +234,7 @@ class Emitter:
             self.line(f"{function}({self.address(tensor, run.start)}, run);")
 
     def address(self, tensor: Tensor, offset: Index) -> str:
-        return f"{self.parameters.tensor(tensor)} + ({self.text(offset)})"
+        return f"{self._pointer(tensor)} + ({self.text(offset)})"
 
     # One node.
 
@@ -294,13 +304,14 @@ class Emitter:
         self.lines[-1] += f" {loops}split({both}, {further(node, HERE)}, {further(node, NEXT)});"
 
     def _load(self, load: Load) -> None:
-        self.parameters.reads.append(Access(load.tensor, load.offset, load.mask))
+        if load.tensor not in self._shared:
+            self.parameters.reads.append(Access(load.tensor, load.offset, load.mask))
         type_name = c_type(load.dtype)
         # What lies beside an element that is overwritten is another thread's to store.
         is_shared = self.parameters.successor(load.tensor) is not load.tensor
         run = self._window(load.tensor, load.offset, load.mask, exact=is_shared)
         if run is None:
-            element = f"{self.parameters.tensor(load.tensor)}[{self.text(load.offset)}]"
+            element = f"{self._pointer(load.tensor)}[{self.text(load.offset)}]"
             guarded = f"{self.text(load.mask)} ? {element} : {type_name}{{}}"
             self._assign(load, type_name, element if load.mask is TRUE else guarded)
             return
@@ -351,6 +362,9 @@ class Emitter:
         return " + ".join(terms).replace("+ -", "- ") or "0"
 
     # Bookkeeping.
+
+    def _pointer(self, tensor: Tensor) -> str:
+        return self._shared.get(tensor) or self.parameters.tensor(tensor)
 
     def _unroll(self, var: Var, name: str, lanes: bool) -> Var:
         self._unrolled[var] = name

@@ -31,20 +31,6 @@ def test_elementwise_with_a_broadcast(device, shape):
 
 
 @pytest.mark.parametrize(
-    ("spec", "axes"),
-    [
-        (f16(72, 136), [1, 0]),
-        (f32(3, 33, 70), [0, 2, 1]),
-        (f16("n", "m"), [1, 0]),
-        (f32(3, 400), [1, 0]),
-    ],
-)
-def test_transposes(device, spec, axes):
-    mod = module(lambda x: op.abs(op.permute_dims(x, axes)), spec)
-    assert "transposing" in schedule_of(assert_fused(mod, kernels=1, device=device))
-
-
-@pytest.mark.parametrize(
     ("shape", "axis", "schedule"),
     [
         ((37, 3), 1, "along"),

@@ -31,7 +31,15 @@ DEFAULT_TIMEOUT, DEFAULT_REDUCTIONS = 120.0, 12
 _REDUCTION_SECONDS = 60.0
 # One of each main loop: wgmma, mma.sync, and none of the tensor cores. A GPU runs the older ones.
 _ARCHITECTURES = ("sm_80", "sm_75")
-_KERNEL_VARIETIES = ("wgmma", "mma.sync", "transposing", "across", "streamed")
+_KERNEL_VARIETIES = (
+    "wgmma",
+    "mma.sync",
+    "transposing",
+    "interleaving",
+    "across",
+    "streamed",
+    "windows",
+)
 
 
 @dataclass(frozen=True)
