@@ -31,6 +31,8 @@ from .reference.trees import leaves, with_leaves
 
 # Of the ways to read a kernel's operands, and of the values that one wrong tensor may be meant for.
 _MOST_CONTEXTS, _MOST_SUSPICIONS = 16, 6
+# A reader is shown to use a wrong tensor as it is by this many elements, and this many to one.
+_FEWEST_VOTES, _MAJORITY = 64, 8
 # What a row's greatest term is before it is normalised.
 _PEAKS = {"nn.softmax": 1, "nn.log_softmax": 0}
 
@@ -275,13 +277,22 @@ class _Follower:
 
         as_is, as_meant = replay(stored(array)), replay(repaired)
         at = reader.value, reader.part.selection
-        if not outside(as_meant.bounds(*at).numpy(), as_is.bounds(*at)).any():
+        wrong, meant = as_is.bounds(*at), as_meant.bounds(*at)
+        got = stored(reader.array.reshape(reader.value.shape))(at[1])
+        if not outside(meant.numpy(), wrong).any() and not _sides_with(got, wrong, meant):
             return False
         # The rest of a graph is out of reach if it is sampled, or needs the other ranks' help.
         if self._matcher.samples or steps.communicates:
             return True
         pairs = ((as_is.bounds(x).value, as_meant.bounds(x).value) for x in self._outputs)
         return not all(np.array_equal(*pair, equal_nan=True) for pair in pairs)
+
+
+def _sides_with(got: Bounded, one: Bounded, other: Bounded) -> bool:
+    """Whether far more of `got` is nearer to `one`, which shows even if both are within bounds."""
+    first, second = (np.abs(got.value.astype("float64") - x.value) for x in (one, other))
+    votes, against = np.count_nonzero(first < second), np.count_nonzero(second < first)
+    return bool(votes >= max(_FEWEST_VOTES, _MAJORITY * against))
 
 
 def follow(

@@ -110,3 +110,15 @@ def test_the_terms_of_a_saturated_softmax_may_yet_be_divided(factor, is_right):
     followed = follow(Trace(mod, [x]), seen)
     assert any(array is terms for array in followed.values.values())
     assert (followed.fault is None) == is_right
+
+
+@pytest.mark.parametrize("is_made_good", [True, False])
+def test_a_wrong_tensor_counts_though_its_reader_stays_within_bounds(is_made_good):
+    x, w = uniform(16, 256), uniform(256, 16)
+    mod = module(lambda x, w: op.matmul(op.negative(x), w), x, w)
+    first = -x * np.float32(1 + 2**-19)
+    result = ((-x if is_made_good else first).astype("float64") @ w).astype("float32")
+    assert all(each.ok for each in compare(result, enclose(mod, [x, w])))
+    calls = [Invocation("first", (0,), (2,)), Invocation("second", (2, 1), (3,))]
+    fault = follow(Trace(mod, [x, w]), Observation(calls, {2: first, 3: result}, (3,))).fault
+    assert fault is None if is_made_good else fault.kernel == "first"
