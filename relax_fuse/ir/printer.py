@@ -10,6 +10,7 @@ from . import dtypes
 from .index import Clamped, Extremum, Index, Quotient, Remainder, Sum, Symbol, Var
 from .node import Node, find, postorder
 from .ordering import Drawn, InOrder
+from .pieces import OfPiece
 from .stage import Scatter, Stage, Write
 from .value import (
     TRUE,
@@ -101,8 +102,10 @@ class Printer:
         if isinstance(node, Load):
             element = self.element(node.tensor, node.indices)
             return element if node.mask is TRUE else f"masked({element}, {self(node.mask)})"
-        if isinstance(node, Reduce):
+        if isinstance(node, Reduce | OfPiece):
             name = {"add": "sum", "mul": "product"}.get(node.combine, node.combine)
+            if isinstance(node, OfPiece):
+                return f"{name}({self(node.body)} over the piece of {self(node.column)})"
             return f"{name}({self(node.body)} for {self.over([node.axis])})"
         if isinstance(node, InOrder):
             at = self(node.level if isinstance(node, Drawn) else node.position)

@@ -8,6 +8,7 @@ from relax_fuse.ir.axes import estimate, stride
 from relax_fuse.ir.conditions import Conditions
 from relax_fuse.ir.index import Role, Var
 from relax_fuse.ir.node import Node, substitute
+from relax_fuse.ir.pieces import OfPiece
 from relax_fuse.ir.stage import Stage
 from relax_fuse.ir.value import Load, Reduce, Tensor, Value, before_widening, factors
 
@@ -37,6 +38,11 @@ class GemmKernel(Kernel):
     @property
     def products(self) -> list[Reduce]:
         return products_among(self.reductions)
+
+    @property
+    def reduces_pieces(self) -> bool:
+        """Whether it stores states of its rows' pieces, and picked elements, and nothing else."""
+        return any(isinstance(x, OfPiece) for store in self.stores for x in store.value.children)
 
     @property
     def conditions_of_products(self) -> Conditions:

@@ -16,6 +16,7 @@ from relax_fuse.ir import verifier
 from relax_fuse.ir.axes import estimate, size
 from relax_fuse.ir.stage import Stage
 from relax_fuse.ir.value import Tensor
+from relax_fuse.kinds.gemm import GemmKernel
 from relax_fuse.kinds.kernel import Kernel
 from relax_fuse.kinds.pointwise import PointwiseKernel
 
@@ -28,6 +29,7 @@ from .index_checks import with_checks, without_unused_checks
 from .layouts import channels_last
 from .overwrites import Overwrites, readers_first
 from .padding import mark_padding
+from .pieces import only_reduced, reduce_in_pieces
 from .policy import Policy
 from .reductions import epilogue_ends, joins_within_products, normalised, readers_of, row_statistics
 from .refusal import Refusal
@@ -73,14 +75,29 @@ def group_stages(
     stages, copies = channels_last(stages, needed, abilities.hardware)
     stages = live_stages(stages, needed | copies)
     needed |= copies
-    stages, partials = split_long_reductions(stages, abilities.hardware)
+    # A reduction that a GEMM begins is in parts already. If none does after all, it may need some.
+    whole = only_reduced(stages, needed, abilities.hardware)
+    kernels, declined = _kernels(stages, needed, whole, abilities)
+    if any(isinstance(x, GemmKernel) and whole.intersection(x.outputs) for x in kernels):
+        kernels, declined = _kernels(stages, needed, set(), abilities)
+    return Grouping(with_summaries(kernels), aliases, [*refusals, *declined])
+
+
+def _kernels(
+    stages: list[Stage], needed: set[Tensor], whole: set[Tensor], abilities: Abilities
+) -> tuple[list[Kernel], list[Refusal]]:
+    stages, partials = split_long_reductions(stages, abilities.hardware, whole)
     planner = _Planner(stages, needed, partials, abilities)
     kernels = without_duplicate_stores([x.kernel() for x in planner.launch_order()], needed)
     kernels = join_scatter_adds(kernels, needed) if abilities.adds_atomically else kernels
     together = [set(kernel.ops) for kernel in kernels if kernel.stores[0].onto is not None]
-    refusals += [r for r in planner.refusals if not any(ops >= set(r.ops) for ops in together)]
+    refusals = [r for r in planner.refusals if not any(ops >= set(r.ops) for ops in together)]
     kernels = list(map(without_unused_checks, mark_padding(kernels, needed)))
-    return Grouping(with_summaries(kernels), aliases, refusals)
+    products = [x for x in kernels if isinstance(x, GemmKernel)]
+    kernels = reduce_in_pieces(kernels, stages, needed, abilities.hardware)
+    stored = {tensor for kernel in kernels for tensor in kernel.outputs}
+    unstored = {op for x in products if stored.isdisjoint(x.outputs) for op in x.ops}
+    return kernels, [refusal for refusal in refusals if refusal.ops[0] not in unstored]
 
 
 class _Planner:

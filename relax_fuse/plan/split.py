@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from relax_fuse.ir.axes import estimate, power_of_two_at_least, power_of_two_at_most, stride
@@ -43,15 +43,18 @@ _LONGEST_MEASURE = 64
 
 
 def split_long_reductions(
-    stages: Sequence[Stage], hardware: Hardware
+    stages: Sequence[Stage], hardware: Hardware, unsplit: Collection[Tensor] = ()
 ) -> tuple[list[Stage], set[Tensor]]:
-    """Returns the new stages, and the tensors of partial results among them."""
+    """Returns the new stages, and the tensors of partial results among them.
+
+    The stages of `unsplit` stay as they are.
+    """
     last_of_size = {stage.tensor.size: at for at, stage in enumerate(stages)}
     result: list[Stage] = []
     partials: set[Tensor] = set()
     peaks = _Peaks()
     for at, stage in enumerate(stages):
-        reduction = stage.reduction
+        reduction = None if stage.tensor in unsplit else stage.reduction
         if not reduction or factors(reduction) or stage.running or _is_layer(stage, hardware):
             peaks.note_reader(stage)  # A product's schedule splits it, if that pays.
         elif follower := peaks.follower(stage, reduction):

@@ -26,6 +26,7 @@ from .checks_ahead import split_checks
 from .hopper import can_share_tiles, schedule_hopper
 from .one_row import may_be_one_row, schedule_one_row
 from .packing import pack_operands, pack_weights
+from .pieces import through_scratch
 from .plain import schedule_plain
 from .problem import Problem, read_problem
 from .split_k import split_k
@@ -42,10 +43,8 @@ def schedule_gemm(kernel: GemmKernel, options: Options, *, is_main: bool = True)
     fills = [_fill(s.tensor, s.onto, options) for s in kernel.stores if s.onto is not None]
     problem = read_problem(kernel, options)
     ends = row_ranges([problem], options)
-    thin = by_ranges(
-        kernel.axes[1].extent,
-        ends,
-        lambda rows: [schedule_thin([problem], rows, kernel.settled, options)],
+    thin = schedule_thin_ranges(
+        [problem], ends, options, lambda x, rows: schedule_thin(x, rows, kernel.settled, options)
     )
     launches = [*fills, *thin, *schedule_beyond([problem], max(ends, default=0), options, is_main)]
     # An empty tensor has no row for an index to clamp to.
@@ -64,15 +63,24 @@ def schedule_matrix_vector(kernel: RowKernel, options: Options) -> list[Launch]:
     return [schedule_thin([problem], 1, kernel.settled, options)]
 
 
-def by_ranges(
-    rows: Index, ends: Sequence[int], launches: Callable[[int], list[Launch]]
+def schedule_thin_ranges(
+    problems: Sequence[Problem],
+    ends: Sequence[int],
+    options: Options,
+    thin: Callable[[Sequence[Problem], int], Launch],
 ) -> list[Launch]:
-    """For each range of M, the launches for its upper end."""
-    return [
+    """For each range of M, the thin kernel for its upper end."""
+    if not ends:
+        return []
+    rows = problems[0].extents[1]
+    storing, scratch, after = through_scratch(problems, ends[-1], options)
+    launches = [
         launch
         for least, most in itertools.pairwise([0, *ends])
-        for launch in when(_is_within(rows, least, most), launches(most))
+        for launch in when(_is_within(rows, least, most), [thin(storing, most)])
     ]
+    launches = [replace(x, scratch=(*x.scratch, *scratch)) for x in launches]
+    return [*launches, *when(_is_within(rows, 0, ends[-1]), after)]
 
 
 def _is_within(rows: Index, least: int, most: int | None) -> Value:

@@ -14,6 +14,7 @@ from relax_fuse.ir.value import TRUE
 
 from .epilogue import emit_epilogue, is_ragged
 from .operands import OperandHooks, Route, Tiled
+from .pieces import emit_reducing
 from .problem import Problem
 
 
@@ -65,7 +66,7 @@ class Hooks:
         operands.emit("a", left)
         self._each("b", "beside", 1, functools.partial(self._rights, operands, routes[1:]))
         self.tensor_maps = operands.tensor_maps
-        self._each("epilogue", "epilogues_beside", self._tile_n // 8, self._epilogue)
+        self._each("epilogue", "epilogues_beside", self._tile_n // 8, self._any_epilogue)
 
     def _tiles_across(self, member: Problem) -> Index:
         return ceil_div(member.extents[2], self._tile_n)
@@ -101,7 +102,8 @@ class Hooks:
         operands = f"operands {' and '.join(route.name.lower() for route in routes)}"
         ranges = ", dead steps of k skipped" if self._has_ranges else ""
         members = f", {len(self._members)} products in one launch" * (len(self._members) > 1)
-        return operands + ("" if kernel.live is TRUE else padding) + ranges + members
+        pieces = ", reduced in pieces" * any(x.kernel.reduces_pieces for x in self._members)
+        return operands + ("" if kernel.live is TRUE else padding) + ranges + members + pieces
 
     def _tiles(self, dense: str) -> None:
         emitter, kernel = self._emitter, self._problem.kernel
@@ -183,6 +185,13 @@ class Hooks:
                     columns = f"all.right[{part}][{emitter.text(column)}]"
                     emitter.line(f"{emitter.each(column)}{columns} = {emitter.text(right)};")
                 emitter.line("return all;")
+
+    def _any_epilogue(self, problem: Problem, name: str) -> None:
+        if not problem.kernel.reduces_pieces:
+            return self._epilogue(problem, name)
+        padded = self._down * self._tile_m, self._tiles_across(problem) * self._tile_n
+        with self._emitter.block(f"const auto {name} = [=](int batch, int m, int n) {{", "};"):
+            emit_reducing(self._emitter, problem, *padded, self._batch())
 
     def _epilogue(self, problem: Problem, name: str) -> None:
         kernel = problem.kernel

@@ -29,6 +29,7 @@ def may_be_one_row(problem: Problem) -> bool:
         and None not in (n.constant, k.constant)
         and problem.rights[0].is_k_major
         and kernel.live is TRUE
+        and not kernel.reduces_pieces
         and all(store.onto is None for store in kernel.stores)
     )
 

@@ -15,9 +15,9 @@ from relax_fuse.kinds.siblings import SiblingKernel
 from relax_fuse.target.options import Options
 
 from ..row import schedule_row
-from . import by_ranges, schedule_beyond
+from . import schedule_beyond, schedule_thin_ranges
 from .hopper import can_share_tiles
-from .problem import read_problem
+from .problem import Problem, read_problem
 from .thin import schedule_thin
 from .thin_tiles import row_ranges
 
@@ -54,11 +54,11 @@ def schedule_siblings(kernel: SiblingKernel, options: Options) -> list[Launch]:
     prologue = kernel.prologue
     held = max((x for x in ends if prologue and _fits(prologue, kernel.members[0], x)), default=0)
 
-    def thin(most: int) -> list[Launch]:
+    def thin(members: Sequence[Problem], most: int) -> Launch:
         ahead = prologue if most <= held else None
-        return [schedule_thin(problems, most, kernel.settled, options, ahead)]
+        return schedule_thin(members, most, kernel.settled, options, ahead)
 
-    launches = by_ranges(rows, ends, thin)
+    launches = schedule_thin_ranges(problems, ends, options, thin)
     launches += schedule_beyond(problems, max(ends, default=0), options)
     if not prologue or rows.hi <= held:
         return launches

@@ -86,7 +86,7 @@ def _parts(kernel: GemmKernel, hardware: Hardware) -> int:
     """At best they are equal, and whole steps of the main loop long in any dtype."""
     depth = kernel.products[0].axis.extent.constant
     is_plain = kernel.live is TRUE and all(store.onto is None for store in kernel.stores)
-    if depth is None or depth < _SHALLOWEST_SPLIT or not is_plain:
+    if depth is None or depth < _SHALLOWEST_SPLIT or not is_plain or kernel.reduces_pieces:
         return 1
     batch, *sides = (estimate(axis.extent) for axis in kernel.axes)
     tiles = batch * math.prod(math.ceil(side / min(tile_sides(hardware))) for side in sides)

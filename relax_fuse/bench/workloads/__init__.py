@@ -84,6 +84,7 @@ _LAYERS = {
 _FUSED = {
     "bias_gelu": _product(gemm.bias_gelu, 16384, 4096, 1024),
     "swiglu_pair": _product(gemm.swiglu_pair, 4096, 14336, 4096),
+    "linear_logprob": _product(gemm.linear_logprob, 4096, 128256, 2048),
     "take_bias_gelu": Case(
         gemm.take_bias_gelu,
         {"m": 16384, "n": 1024, "k": 4096, "rows": 128256},

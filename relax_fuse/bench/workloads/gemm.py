@@ -62,6 +62,27 @@ def take_bias_gelu(dtype: str, m: int, n: int, k: int, rows: int) -> Workload:
     )
 
 
+def linear_logprob(dtype: str, m: int, n: int, k: int) -> Workload:
+    """`log_softmax((x @ weight.T).float())` at one target in each row, in `dtype`."""
+    targets = Input("targets", (m, 1), "int64", index_below=n)
+    inputs = [Input("x", (m, k), dtype), _weight("weight", n, k, dtype), targets]
+
+    def in_relax(x: relax.Var, weight: relax.Var, targets: relax.Var) -> relax.Expr:
+        logits = op.astype(op.astype(_project(x, weight), dtype), "float32")
+        return op.astype(op.gather_elements(op.nn.log_softmax(logits), targets, 1), dtype)
+
+    def in_torch(x: Any, weight: Any, targets: Any) -> Any:
+        return _cublas(x, weight).float().log_softmax(-1).gather(1, targets).to(x.dtype)
+
+    return Workload(
+        trace(in_relax, inputs),
+        inputs,
+        in_torch,
+        library_gemm=lambda x, weight, targets: _cublas(x, weight),
+        flops=2 * m * n * k,
+    )
+
+
 def swiglu_pair(dtype: str, m: int, n: int, k: int) -> Workload:
     """`silu(x @ gate.T) * (x @ up.T)`."""
     inputs = [Input("x", (m, k), dtype), _weight("gate", n, k, dtype), _weight("up", n, k, dtype)]

@@ -1,0 +1,264 @@
+"""Leaves a large product unstored where its readers only reduce its rows and pick from them.
+
+Its GEMM stores the states of each piece of a row, and the picked elements. The readers merge those.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from relax_fuse.ir.axes import estimate, linear, size, stride
+from relax_fuse.ir.conditions import all_of
+from relax_fuse.ir.index import (
+    ONE,
+    ZERO,
+    Axis,
+    Index,
+    Role,
+    as_index,
+    ceil_div,
+    polynomial,
+    within,
+)
+from relax_fuse.ir.node import N, Node, Rewriter, find, postorder, substitute
+from relax_fuse.ir.ordering import InOrder
+from relax_fuse.ir.pieces import PIECE, Pieces, starts_piece
+from relax_fuse.ir.stage import Stage
+from relax_fuse.ir.value import (
+    TRUE,
+    Load,
+    Lookup,
+    Reduce,
+    Tensor,
+    Value,
+    conditional,
+    factors,
+    index_value,
+    keeping_lookups,
+    less,
+    load,
+    lookup,
+    op,
+)
+from relax_fuse.kinds.gemm import LONGEST_EPILOGUE, GemmKernel
+from relax_fuse.kinds.kernel import Kernel, Store
+from relax_fuse.kinds.pointwise import PointwiseKernel
+from relax_fuse.kinds.row import RowKernel
+from relax_fuse.target.hardware import Hardware
+
+from .reductions import readers_of
+
+#: A product of fewer elements than this for each SM is read back from L2.
+CACHED_ELEMENTS_PER_SM = 1 << 17
+#: With no more rows than this a product may be thin, and a thin kernel holds no whole piece.
+_FEW_ROWS = 64
+# For each row. They bound the epilogue's registers, and what it stores.
+_MOST_STATES, _MOST_PICKS = 8, 4
+
+
+def _is_large(tensor: Tensor, hardware: Hardware) -> bool:
+    return estimate(tensor.size) >= CACHED_ELEMENTS_PER_SM * hardware.sm_count
+
+
+def only_reduced(
+    stages: Sequence[Stage], needed: Collection[Tensor], hardware: Hardware
+) -> set[Tensor]:
+    """The large products that may well go unstored, what is as large after them, and the
+    reductions of those."""
+    products = [x for x in stages if factors(x.reduction) and _is_large(x.tensor, hardware)]
+    readers = readers_of(stages) if products else {}
+    found: set[Tensor] = set()
+    for product in products:
+        whole, results = [product.tensor], list[Stage]()
+        for tensor in itertools.islice(whole, LONGEST_EPILOGUE):
+            for stage in (stages[at] for at in readers.get(tensor, ())):
+                if stage.tensor.size is not tensor.size or stage.reduction or stage.ordered:
+                    results.append(stage)
+                elif stage.tensor not in whole:
+                    whole.append(stage.tensor)
+        is_closed = len(whole) <= LONGEST_EPILOGUE and not any(x in needed for x in whole)
+        if is_closed and all(_is_by_row(stage, product.tensor) for stage in results):
+            found.update(whole, (x.tensor for x in results if _reduces_all(x, product.tensor)))
+    return found
+
+
+def _is_by_row(stage: Stage, product: Tensor) -> bool:
+    is_small = estimate(stage.tensor.size) * PIECE < estimate(product.size)
+    return is_small and not stage.ordered and not factors(stage.reduction)
+
+
+def _reduces_all(stage: Stage, product: Tensor) -> bool:
+    return bool(stage.reduction and stage.tensor.size * stage.reduction.axis.extent is product.size)
+
+
+def reduce_in_pieces(
+    kernels: Sequence[Kernel],
+    stages: Sequence[Stage],
+    needed: Collection[Tensor],
+    hardware: Hardware,
+) -> list[Kernel]:
+    result = list(kernels)
+    for gemm in [x for x in kernels if _can_reduce(x, needed, hardware)]:
+        assert isinstance(gemm, GemmKernel)
+        places = [at for at, x in enumerate(result) if gemm.outputs[0] in x.inputs]
+        rewriting = _Rewriting(gemm)
+        readers = [rewriting.reader(result[at]) for at in places]
+        reducing = rewriting.gemm(stages, [result[at] for at in places])
+        if None in readers or reducing is None:
+            continue
+        start = next(at for at, kernel in enumerate(result) if kernel is gemm)
+        merging = dict(zip(places, filter(None, readers), strict=True))
+        later = [merging.get(at, result[at]) for at in range(start + 1, len(result))]
+        if ordered := _after_its_inputs(reducing, later):
+            result[start:] = ordered
+    return result
+
+
+def _can_reduce(kernel: Kernel, needed: Collection[Tensor], hardware: Hardware) -> bool:
+    if not isinstance(kernel, GemmKernel) or len(kernel.stores) != 1 or kernel.live is not TRUE:
+        return False
+    (store,), (_, m, n) = kernel.stores, kernel.axes
+    tensor, width = store.tensor, n.extent.constant or 0
+    return (
+        tensor not in needed
+        and _is_large(tensor, hardware)
+        and width > PIECE
+        and m.extent.hi > _FEW_ROWS
+        and kernel.products[0].axis.extent.lo > 0
+        and (store.onto, store.mask, tensor.overwrites) == (None, TRUE, None)
+        and tensor.size is size(kernel.axes)
+        and _row_and_column(store.offset, width)[1] is n
+        and n not in (store.offset - n).free
+    )
+
+
+def _after_its_inputs(gemm: Kernel, later: Sequence[Kernel]) -> list[Kernel] | None:
+    """It took on loads of its readers, so the kernels that store those must move ahead of it."""
+    inputs, made = set(gemm.inputs), set(gemm.outputs)
+    end = max((at for at, x in enumerate(later, 1) if inputs.intersection(x.outputs)), default=0)
+    ahead, behind = [], [gemm]
+    for kernel in later[:end]:
+        if made.isdisjoint(kernel.inputs):
+            ahead.append(kernel)
+        else:
+            behind.append(kernel)
+            made.update(kernel.outputs)
+    is_free = made.isdisjoint(inputs) and not any(kernel.overwritten for kernel in later[:end])
+    return [*ahead, *behind, *later[end:]] if is_free else None
+
+
+def _row_and_column(offset: Index, width: int) -> tuple[Index, Index]:
+    """They mean that only if the column is within the width."""
+    row = polynomial({monomial: factor // width for monomial, factor in offset.terms.items()})
+    return row, offset - row * width
+
+
+class _Rewriting:
+    """Collects what a product's readers need of it, as they are rewritten to load just that."""
+
+    def __init__(self, gemm: GemmKernel) -> None:
+        self._gemm, (store,), self._n = gemm, gemm.stores, gemm.axes[2]
+        self._product, self._element = store.tensor, store.value
+        self._width, self._rows = int(self._n.extent.hi), size(gemm.axes[:2])
+        self._row = _row_and_column(store.offset, self._width)[0]
+        self._pieces = ceil_div(self._n.extent, PIECE)
+        self._states: dict[Value, Tensor] = {}
+        self._picks: dict[tuple[Index, ...], Tensor] = {}
+
+    def gemm(self, stages: Sequence[Stage], readers: Sequence[Kernel]) -> GemmKernel | None:
+        picks = sum(map(len, self._picks))
+        if not 0 < len(self._states) <= _MOST_STATES or picks > _MOST_PICKS:
+            return None
+        n, offset = self._n, self._row * self._pieces + self._n // PIECE
+        stores = [
+            Store(x, offset, conditional(starts_piece(n), s)) for s, x in self._states.items()
+        ]
+        for columns, tensor in self._picks.items():
+            for at, column in enumerate(columns):
+                value = conditional(op("eq", index_value(n), index_value(column)), self._element)
+                stores.append(Store(tensor, self._row * len(columns) + at, value))
+        ops = {op for reader in readers for op in reader.ops}
+        reducing = (x for x in stages if x.reduction and x.reduction.axis.extent is n.extent)
+        ops = {*self._gemm.ops, *ops.intersection(x.ops[0] for x in reducing)}
+        return replace(self._gemm, stores=tuple(stores), ops=tuple(sorted(ops)))
+
+    def reader(self, kernel: Kernel) -> Kernel | None:
+        """None if it reads the product in any other way."""
+        if type(kernel) not in (RowKernel, PointwiseKernel):
+            return None
+        merges: dict[Node, Value] = {}
+        for reduction in kernel.reductions:
+            uses = [x for x in self._loads(reduction) if self._column(x) is reduction.axis]
+            if uses and reduction.axis.extent is self._n.extent:
+                if (merge := self._merged(reduction, uses[0], kernel)) is None:
+                    return None
+                merges[reduction] = merge
+        kernel = kernel.rewritten(Rewriter(definitions=merges, visit=self._picked))
+        return None if self._product in kernel.inputs else kernel
+
+    def _loads(self, root: Node) -> list[Load]:
+        return [use for use in find(Load, [root]) if use.tensor is self._product]
+
+    def _column(self, use: Load) -> Index:
+        return _row_and_column(use.offset, self._width)[1]
+
+    def _merged(self, whole: Reduce, use: Load, kernel: Kernel) -> Value | None:
+        row, column = _row_and_column(use.offset, self._width)[0], whole.axis
+        covers_rows = kernel.axes == (row,) and size(kernel.axes) is self._rows
+        if not covers_rows or column.role is not Role.COLUMN or whole.free != row.free:
+            return None
+        assert isinstance(column, Axis)
+        piece = Axis.intern(Role.COLUMN, self._pieces, column.number)
+        # Where a load was masked its value is unused, so the element itself will do.
+        elements = {x: self._element for x in self._loads(whole) if x.offset is use.offset}
+        in_gemm = Rewriter({row: self._row, column: self._n, **elements})
+        wanted: list[Value] = []
+
+        def stored(state: Value) -> Value:
+            wanted.append(moved := in_gemm(state))
+            if moved not in self._states:
+                name, shape = f"{self._product.name}_pieces", (self._rows, self._pieces)
+                self._states[moved] = Tensor(name, shape, moved.dtype)
+            return load(self._states[moved], [row * self._pieces + piece])
+
+        merge = Pieces(column, piece, stored).merged(whole)
+        return None if any(map(self._loads, wanted)) else merge
+
+    def _picked(self, use: Node) -> Node:
+        if not isinstance(use, Load) or use.tensor is not self._product:
+            return use
+        row, column = _row_and_column(use.offset, self._width)
+        own = sorted(column.free - row.free, key=lambda axis: axis.serial)
+        steps = [axis for axis in row.free if stride(row, axis) is ONE]
+        is_known = not any(isinstance(x, Reduce | InOrder) for x in postorder([column]))
+        is_sparse = size(own).hi <= _MOST_PICKS and within(column, self._n.extent)
+        if not (steps and is_known and is_sparse) or self._loads(column):
+            return use
+        axis = max(steps, key=lambda axis: axis.serial)
+        in_gemm = substitute(column, {axis: self._row - (row - axis)})
+        points = itertools.product(*(map(as_index, range(int(x.extent.hi))) for x in own))
+        chosen = (substitute(in_gemm, dict(zip(own, point, strict=True))) for point in points)
+        columns = tuple(map(_for_any_row, chosen))
+        if not all(x.free <= self._row.free for x in columns):
+            return use
+        if columns not in self._picks:
+            shape = self._rows, as_index(len(columns))
+            self._picks[columns] = Tensor(f"{self._product.name}_picks", shape, use.dtype)
+        element = load(self._picks[columns], [row * len(columns) + linear(own)], use.mask)
+        return keeping_lookups(element, [column])
+
+
+def _for_any_row(column: N) -> N:
+    """The reader may leave rows out, so there nothing is checked, nor read outside its tensor."""
+
+    def visit(node: Node) -> Node:
+        if isinstance(node, Lookup):
+            return lookup(node.value, node.extent)
+        if isinstance(node, Load):
+            inside = less(ZERO, node.offset + 1), less(node.offset, node.tensor.size)
+            return load(node.tensor, node.indices, all_of([node.mask, *inside]))
+        return node
+
+    return Rewriter(visit=visit)(column)

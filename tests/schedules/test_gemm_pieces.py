@@ -1,0 +1,200 @@
+"""Products that are reduced along their columns in the epilogue, and never stored."""
+
+import numpy as np
+import pytest
+from support.graphs import bind, module, uniform
+from support.layers import linear, nn, op
+from support.targets import WIDE_WARPS, target_for
+from tvm import relax
+
+from relax_fuse import runner, transform
+from relax_fuse.emulator import KernelFault
+from relax_fuse.plan import pieces
+from relax_fuse.testing import assert_fused
+
+
+@pytest.fixture
+def any_size_pays(monkeypatch):
+    monkeypatch.setattr(pieces, "CACHED_ELEMENTS_PER_SM", 1)
+
+
+def wide(x):
+    return bind(op.astype(x, "float32"))
+
+
+def log_probability(x, w, targets):
+    return op.gather_elements(nn.log_softmax(wide(linear(x, w))), targets, 1)
+
+
+def cross_entropy(x, w, targets):
+    return nn.nll_loss(nn.log_softmax(wide(linear(x, w))), op.reshape(targets, (-1,)))
+
+
+def log_sum_exp(scores):
+    peak = bind(op.max(scores, -1, keepdims=True))
+    base = bind(op.where(op.isfinite(peak), peak, relax.const(0, "float32")))
+    return op.log(op.sum(op.exp(scores - base), -1, keepdims=True)) + base
+
+
+def head(rows, columns, depth=16, dtype="bfloat16", picks=1):
+    return ((rows, depth), dtype), ((columns, depth), dtype), ((rows, picks), "int64")
+
+
+def buffers(mod):
+    return [tensor.name for tensor in transform.plan_module(mod)["main"].buffers]
+
+
+def is_in_pieces(mod):
+    return any(name.endswith("_pieces") for name in buffers(mod))
+
+
+def assert_reduced(mod, device, inputs=None, **options):
+    assert is_in_pieces(mod)
+    assert_fused(mod, inputs, device=device, **options)
+
+
+def call(mod, device, *inputs):
+    return runner.build(mod, device=device)(*inputs)
+
+
+@pytest.mark.parametrize("rows", [4096, "m"])
+@pytest.mark.parametrize("columns", [128256, 50257])
+@pytest.mark.parametrize("build", [log_probability, cross_entropy])
+def test_a_vocabularys_logits_are_never_stored(build, rows, columns):
+    plan = transform.plan_module(module(build, *head(rows, columns, 2048)))["main"]
+    widths = {extent.constant or 0 for tensor in plan.buffers for extent in tensor.shape[1:]}
+    assert max(widths) == -(-columns // 64)
+    assert not any("product" in refusal.reason for refusal in plan.refusals)
+
+
+def entropy(scores):
+    logs = bind(nn.log_softmax(scores))
+    return op.sum(op.exp(logs) * logs, -1)
+
+
+STORED = {
+    "is returned": lambda y: (y, op.max(y, -1)),
+    "is normalised": nn.softmax,
+    "is summed down its columns": lambda y: op.sum(y, 0),
+    "is measured twice": entropy,
+    "is picked from by its own argmax": lambda y: op.gather_elements(y, op.argmax(y, 1, True), 1),
+    "has a rounded gap to its peak": lambda y: op.sum(
+        op.exp(op.astype(y - op.max(y, -1, keepdims=True), "float16")), -1
+    ),
+}
+
+
+@pytest.mark.parametrize("reader", STORED.values(), ids=STORED)
+def test_other_readers_get_the_whole_product(reader):
+    mod = module(lambda x, w, _: reader(wide(linear(x, w))), *head(4096, 50257))
+    assert not is_in_pieces(mod)
+
+
+def test_a_product_that_stays_in_the_cache_is_stored():
+    assert not is_in_pieces(module(log_probability, *head(256, 4096)))
+
+
+def test_few_long_rows_are_still_split_where_the_epilogue_cannot_take_them():
+    mod = module(lambda x, w, _: entropy(wide(linear(x, w))), *head("m", 128256))
+    assert any(name.endswith("_parts") for name in buffers(mod))
+
+
+@pytest.mark.usefixtures("any_size_pays")
+class TestOnSmallShapes:
+    @pytest.mark.parametrize(
+        ("arch", "dtype", "columns"),
+        [("sm_90a", "bfloat16", 203), ("sm_80", "float16", 136), ("sm_90a", "float32", 130)],
+    )
+    def test_each_main_loop_over_ragged_extents(self, device, arch, dtype, columns):
+        mod = module(log_probability, *head(70, columns, dtype=dtype))
+        assert_reduced(mod, device, kernels=["gemm", "row"], target=target_for(arch, device))
+
+    @pytest.mark.slow
+    def test_wide_warps(self):
+        mod = module(log_probability, *head(70, 130))
+        assert_reduced(mod, "emulator", target=WIDE_WARPS)
+
+    def test_a_loss_over_any_number_of_rows(self, device):
+        mod = module(cross_entropy, *head("m", 150))
+        built = runner.build(mod, device=device)
+        w = np.round(4 * uniform(150, 16)).astype("bfloat16")
+        for rows in (1, 16, 17, 70):
+            x = np.round(2 * uniform(rows, 16)).astype("bfloat16")
+            targets = np.arange(rows) * 149 % 150
+            targets[2::3] = -100
+            scores = x.astype("f8") @ w.astype("f8").T
+            losses = np.logaddexp.reduce(scores, 1) - scores[np.arange(rows), targets]
+            expected = losses[targets != -100].mean()
+            np.testing.assert_allclose(built(x, w, targets[:, None]), expected, rtol=1e-5)
+
+    def test_statistics_of_a_batch_with_the_readers_own_operands(self, device):
+        def build(x, w, scales, shifts):
+            y = wide(op.matmul(x, w))
+            tilted = bind(y * scales + shifts)
+            return op.mean(y, -1), op.variance(y, -1), op.min(tilted, -1), op.argmin(tilted, -1)
+
+        operands = ((2, 66, 16), "float16"), ((2, 16, 100), "float16")
+        assert_reduced(module(build, *operands, ((66, 1), "float32"), ((100,), "float32")), device)
+
+    def test_infinities_nans_and_ties(self, device):
+        def build(x, w, bias):
+            y = bind(wide(linear(x, w)) + bias)
+            return log_sum_exp(y), op.argmax(y, -1), op.max(y, -1)
+
+        x, w = np.zeros((66, 16), "float16"), uniform(131, 16, dtype="float16")
+        bias = np.round(2 * uniform(66, 131))
+        bias[0], bias[1, :128], bias[2, 64:], bias[3, 70] = -np.inf, -np.inf, -np.inf, np.inf
+        bias[4, [90, 130]], bias[5], bias[6, 100:] = np.nan, -3e38, 3e38
+        mod = module(build, x, w, bias)
+        assert is_in_pieces(mod)
+        total, first, peak = call(mod, device, x, w, bias)
+        with np.errstate(invalid="ignore"):
+            np.testing.assert_allclose(total[:, 0], np.logaddexp.reduce(bias.astype("f8"), 1), 1e-6)
+        np.testing.assert_array_equal(first, bias.argmax(1))
+        np.testing.assert_array_equal(peak, bias.max(1))
+
+    def test_a_variance_far_from_zero_keeps_its_digits(self, device):
+        x, w = np.zeros((66, 16), "float16"), uniform(203, 16, dtype="float16")
+        bias = uniform(66, 203) + np.float32(3e3)
+        bias[0], bias[1] = 0.1, 1e30 * uniform(203)
+        mod = module(lambda x, w, b: op.variance(wide(linear(x, w)) + b, -1), x, w, bias)
+        assert is_in_pieces(mod)
+        result = call(mod, device, x, w, bias)
+        assert 0 <= result[0] < 1e-15 and result[1] == np.inf
+        np.testing.assert_allclose(result[2:], bias[2:].astype("f8").var(1), rtol=2e-6)
+
+    def test_picks_keep_their_bits_and_their_check(self, device):
+        def build(x, w, targets):
+            y = bind(linear(x, w))
+            best = bind(op.max(y, 1, keepdims=True))
+            return op.gather_elements(y, targets, 1), best
+
+        mod = module(build, *head(66, 131, picks=2))
+        assert is_in_pieces(mod)
+        x, w = uniform(66, 16, dtype="bfloat16"), uniform(131, 16, dtype="bfloat16")
+        whole = call(module(linear, x, w), device, x, w)
+        targets = np.stack([whole.astype("f4").argmax(1), -1 - np.arange(66)], 1)
+        built = runner.build(mod, device=device)
+        picked, best = built(x, w, targets)
+        assert picked.tobytes() == np.take_along_axis(whole, targets, 1).tobytes()
+        assert best.tobytes() == picked[:, 0].tobytes()
+        if device == "emulator":
+            targets[65, 1] = 131
+            with pytest.raises(KernelFault, match="index 131 is out of range"):
+                built(x, w, targets)
+
+    def test_the_product_waits_for_targets_that_another_kernel_makes(self, device):
+        def build(x, w, teacher):
+            logs = bind(nn.log_softmax(wide(linear(x, w))))
+            targets = bind(op.argmax(teacher, 1, keepdims=True))
+            return op.gather_elements(logs, targets, 1), op.sum(targets)
+
+        assert_reduced(module(build, *head(66, 72)[:2], ((66, 72), "float32")), device)
+
+    @pytest.mark.slow
+    def test_greedy_decoding_keeps_its_norm_in_the_thin_kernel(self, device):
+        def build(x, scale, w):
+            return op.argmax(linear(nn.rms_norm(x, scale, -1), w), -1)
+
+        mod = module(build, (("m", 64), "float16"), ((64,), "float16"), ((200, 64), "float16"))
+        assert_reduced(mod, device, kernels=["gemm", "row"])
