@@ -34,7 +34,10 @@ def watch_branches() -> Iterator[set[Symbols]]:
 
     def note(truth: Any) -> bool:
         answer, expr = decide(truth), truth.node.expr
-        at_one = expr.subs(dict.fromkeys(expr.free_symbols, 1))
+        try:
+            at_one = expr.subs(dict.fromkeys(expr.free_symbols, 1))
+        except ZeroDivisionError:  # As in `x % (length - 1)`: there the question has no answer.
+            return answer
         if at_one == (not answer) and _is_asked_by_the_model():
             found.add(frozenset(expr.free_symbols))
         return answer
