@@ -151,7 +151,7 @@ def _columns(d: Draft) -> Extent:
     return d.pick(*ALIGNED_EXTENTS) if d.chance(0.5) else d.pick(1, d.extent(), d.extent())
 
 
-def _product(d: Draft, x: relax.Var, columns: Extent, out_dtype: str | None) -> relax.Var:
+def product(d: Draft, x: relax.Var, columns: Extent, out_dtype: str | None) -> relax.Var:
     """`x` times a weight, in one of its spellings."""
     extents, element, how = shape(x), dtype(x), d.rng.random()
     if how < 0.3:
@@ -185,7 +185,7 @@ def matmul(d: Draft, x: relax.Var) -> None:
     elif how < 0.3 and len(extents) == 2:
         y = d.emit(op.matmul(x, d.emit(op.permute_dims(x)), out_dtype))
     else:
-        y = _product(d, x, _columns(d), out_dtype)
+        y = product(d, x, _columns(d), out_dtype)
     if d.chance(0.4):
         d.emit(op.add(y, d.operand(d.pick(shape(y), shape(y)[-1:]), dtype(y))))
 
@@ -194,7 +194,7 @@ def matmul(d: Draft, x: relax.Var) -> None:
 def gated_pair(d: Draft, x: relax.Var) -> None:
     require(dtype(x) in FLOATS)
     out_dtype, columns = _out_dtype(d, x), _columns(d)
-    gate, up = (_product(d, x, columns, out_dtype) for _ in range(2))
+    gate, up = (product(d, x, columns, out_dtype) for _ in range(2))
     d.emit(op.multiply(activation(d, gate), up))
 
 

@@ -14,7 +14,7 @@ from ..graph import Graph, Node
 from ..reference.bounds import is_float, limits
 from ..shapes import outline_at
 from ..trials import Trial, aimed_trials, made
-from . import attention, contractions, elementwise, indexing, views
+from . import attention, contractions, elementwise, indexing, reduced_products, views
 from .draft import MOVES, Draft, Move, Unsuitable
 from .in_place import STATE_MOVES, write_in_place
 
@@ -68,6 +68,8 @@ def _begin(d: Draft) -> None:
         _step(d, dict.fromkeys((elementwise.binary, views.pad, indexing.take), 1))
     elif how < 0.27:
         attention.begin(d)
+    elif how < 0.29:
+        reduced_products.begin(d)
     else:
         d.param(d.shape(), d.dtype())
 
