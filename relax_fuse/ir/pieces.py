@@ -50,7 +50,8 @@ class Pieces:
         """
         if not find(Reduce, [whole.body]):
             return reduce(whole.combine, self.piece, self._state(whole.combine, whole.body))
-        share = self._exponentials(whole) or self._choice(whole) or self._squares(whole)
+        ways = self._exponentials, self._gaps, self._choice, self._squares
+        share = next(filter(None, (way(whole) for way in ways)), None)
         return share and reduce(whole.combine, self.piece, share)
 
     def _of_piece(self, combine: str, body: Value) -> Value:
@@ -77,6 +78,28 @@ class Pieces:
         repair = op("exp", op("sub", _finite(self._state("max", score)), base))
         return op("mul", self._state("add", weight), repair)
 
+    def _gaps(self, whole: Reduce) -> Value | None:
+        """A piece's share in the sum of score - peak, less anything more, as in a log-softmax."""
+        term: Any = whole.body
+        others = []
+        while _is_difference(term) and not _gap(term) and self.column not in term.args[1].free:
+            term, other = term.args
+            others.append(other)
+        if whole.combine != "add" or not (sides := _gap(term)):
+            return None
+        score, peak = sides
+        if peak is not Reduce.intern("max", self.column, score):
+            return None
+        own = self._state("add", op("sub", score, _finite(self._of_piece("max", score))))
+        shift = _finite(self._state("max", score))
+        for other in (peak, *reversed(others)):
+            shift = op("sub", shift, other)
+        return op("fma", shift, self._count(self.piece, score.dtype), own)
+
+    def _count(self, piece: Index, dtype: str) -> Value:
+        left = self.column.extent - piece * PIECE
+        return cast(index_value(extremum("min", left, as_index(PIECE))), dtype)
+
     def _choice(self, whole: Reduce) -> Value | None:
         """A piece's bid in an argmax or an argmin."""
         peak, *others = find(Reduce, [whole.body])
@@ -98,13 +121,9 @@ class Pieces:
         if not _is_share_of(mean, Reduce.intern("add", self.column, score)):
             return None
 
-        def count(piece: Index) -> Value:
-            left = self.column.extent - piece * PIECE
-            return cast(index_value(extremum("min", left, as_index(PIECE))), score.dtype)
-
         divide = "div_approx" if score.dtype == "float32" else "div"
-        own_mean = op(divide, self._of_piece("add", score), count(self.column // PIECE))
-        deviation, size = op("sub", score, own_mean), count(self.piece)
+        own_size, size = (self._count(x, score.dtype) for x in (self.column // PIECE, self.piece))
+        deviation = op("sub", score, op(divide, self._of_piece("add", score), own_size))
         shift = op("sub", op(divide, self._state("add", score), size), mean)
         # A rounded mean leaves deviations that do not add up to zero.
         rest = op("mul", self._state("add", deviation), const(2, score.dtype))
@@ -117,8 +136,11 @@ class Pieces:
 
 def _gap(value: Any) -> tuple[Value, Value] | None:
     """The sides of a difference of floats, if only the second one holds reductions."""
-    is_gap = isinstance(value, Op) and value.name == "sub" and value.dtype in ("float32", "float64")
-    return (value.args[0], value.args[1]) if is_gap and not find(Reduce, value.args[:1]) else None
+    return value.args if _is_difference(value) and not find(Reduce, value.args[:1]) else None
+
+
+def _is_difference(value: Value) -> bool:
+    return isinstance(value, Op) and value.name == "sub" and value.dtype in ("float32", "float64")
 
 
 def _finite(peak: Value) -> Value:

@@ -9,19 +9,24 @@ import itertools
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from relax_fuse.ir.axes import estimate, linear, size, stride
+from relax_fuse.ir.axes import estimate, linear, refine, size
 from relax_fuse.ir.conditions import all_of
 from relax_fuse.ir.index import (
     ONE,
     ZERO,
     Axis,
     Index,
+    Quotient,
+    Remainder,
     Role,
+    Var,
     as_index,
     ceil_div,
+    extremum,
     polynomial,
     within,
 )
+from relax_fuse.ir.inverses import digits_of, solutions
 from relax_fuse.ir.node import N, Node, Rewriter, find, postorder, substitute
 from relax_fuse.ir.ordering import InOrder
 from relax_fuse.ir.pieces import PIECE, Pieces, starts_piece
@@ -56,6 +61,8 @@ CACHED_ELEMENTS_PER_SM = 1 << 17
 _FEW_ROWS = 64
 # For each row. They bound the epilogue's registers, and what it stores.
 _MOST_STATES, _MOST_PICKS = 8, 4
+
+_Columns = tuple[Index, ...]
 
 
 def _is_large(tensor: Tensor, hardware: Hardware) -> bool:
@@ -165,7 +172,7 @@ class _Rewriting:
         self._row = _row_and_column(store.offset, self._width)[0]
         self._pieces = ceil_div(self._n.extent, PIECE)
         self._states: dict[Value, Tensor] = {}
-        self._picks: dict[tuple[Index, ...], Tensor] = {}
+        self._picks: dict[_Columns, Tensor] = {}
 
     def gemm(self, stages: Sequence[Stage], readers: Sequence[Kernel]) -> GemmKernel | None:
         picks = sum(map(len, self._picks))
@@ -206,14 +213,15 @@ class _Rewriting:
 
     def _merged(self, whole: Reduce, use: Load, kernel: Kernel) -> Value | None:
         row, column = _row_and_column(use.offset, self._width)[0], whole.axis
-        covers_rows = kernel.axes == (row,) and size(kernel.axes) is self._rows
-        if not covers_rows or column.role is not Role.COLUMN or whole.free != row.free:
+        is_by_row = whole.free <= set(kernel.axes) and column not in use.mask.free | row.free
+        if not (is_by_row and isinstance(column, Axis) and column.role is Role.COLUMN):
             return None
-        assert isinstance(column, Axis)
         piece = Axis.intern(Role.COLUMN, self._pieces, column.number)
         # Where a load was masked its value is unused, so the element itself will do.
         elements = {x: self._element for x in self._loads(whole) if x.offset is use.offset}
-        in_gemm = Rewriter({row: self._row, column: self._n, **elements})
+        # A reader of only some rows can hand over nothing that depends on which those are.
+        is_of_all = kernel.axes == (row,) and size(kernel.axes) is self._rows
+        in_gemm = Rewriter({**({row: self._row} if is_of_all else {}), column: self._n, **elements})
         wanted: list[Value] = []
 
         def stored(state: Value) -> Value:
@@ -221,41 +229,53 @@ class _Rewriting:
             if moved not in self._states:
                 name, shape = f"{self._product.name}_pieces", (self._rows, self._pieces)
                 self._states[moved] = Tensor(name, shape, moved.dtype)
-            return load(self._states[moved], [row * self._pieces + piece])
+            return load(self._states[moved], [row * self._pieces + piece], use.mask)
 
         merge = Pieces(column, piece, stored).merged(whole)
-        return None if any(map(self._loads, wanted)) else merge
+        is_moved = all(x.free <= set(self._gemm.axes) and not self._loads(x) for x in wanted)
+        return merge if is_moved else None
 
     def _picked(self, use: Node) -> Node:
         if not isinstance(use, Load) or use.tensor is not self._product:
             return use
         row, column = _row_and_column(use.offset, self._width)
-        own = sorted(column.free - row.free, key=lambda axis: axis.serial)
-        steps = [axis for axis in row.free if stride(row, axis) is ONE]
         is_known = not any(isinstance(x, Reduce | InOrder) for x in postorder([column]))
-        is_sparse = size(own).hi <= _MOST_PICKS and within(column, self._n.extent)
-        if not (steps and is_known and is_sparse) or self._loads(column):
+        if not (is_known and within(column, self._n.extent)) or self._loads(column):
             return use
-        axis = max(steps, key=lambda axis: axis.serial)
-        in_gemm = substitute(column, {axis: self._row - (row - axis)})
-        points = itertools.product(*(map(as_index, range(int(x.extent.hi))) for x in own))
-        chosen = (substitute(in_gemm, dict(zip(own, point, strict=True))) for point in points)
-        columns = tuple(map(_for_any_row, chosen))
-        if not all(x.free <= self._row.free for x in columns):
+        axes, finer = refine(sorted(use.offset.free, key=lambda axis: axis.serial), [row])
+        fine_row, fine_column = (substitute(x, finer) for x in (row, column))
+        own = [axis for axis in axes if axis in fine_column.free - fine_row.free]
+        if size(own).hi > _MOST_PICKS:
+            return use
+        coarse = {x: at for old in finer for x, at in digits_of(finer[old], old).items()}
+        columns = self._columns_picked(fine_row, fine_column, own)
+        if columns is None or not coarse.keys() >= set(own):
             return use
         if columns not in self._picks:
             shape = self._rows, as_index(len(columns))
             self._picks[columns] = Tensor(f"{self._product.name}_picks", shape, use.dtype)
-        element = load(self._picks[columns], [row * len(columns) + linear(own)], use.mask)
-        return keeping_lookups(element, [column])
+        offset = row * len(columns) + substitute(linear(own), coarse)
+        return keeping_lookups(load(self._picks[columns], [offset], use.mask), [column])
+
+    def _columns_picked(self, row: Index, column: Index, own: list[Var]) -> _Columns | None:
+        """`column` at each point of `own`, where `row` is the GEMM's."""
+        ranges = (map(as_index, range(int(axis.extent.hi))) for axis in own)
+        points = [dict(zip(own, point, strict=True)) for point in itertools.product(*ranges)]
+        for places in solutions(row, self._row):
+            columns = tuple(_for_any_row(substitute(column, {**places, **x})) for x in points)
+            if all(x.free <= self._row.free for x in columns):
+                return columns
+        return None
 
 
 def _for_any_row(column: N) -> N:
-    """The reader may leave rows out, so there nothing is checked, nor read outside its tensor."""
+    """In the rows that the reader leaves out, which may be all of them, nothing may go wrong."""
 
     def visit(node: Node) -> Node:
         if isinstance(node, Lookup):
             return lookup(node.value, node.extent)
+        if isinstance(node, Quotient | Remainder):
+            return node.rebuild([node.numerator, extremum("max", node.divisor, ONE)])
         if isinstance(node, Load):
             inside = less(ZERO, node.offset + 1), less(node.offset, node.tensor.size)
             return load(node.tensor, node.indices, all_of([node.mask, *inside]))

@@ -127,6 +127,29 @@ class TestOnSmallShapes:
             expected = losses[targets != -100].mean()
             np.testing.assert_allclose(built(x, w, targets[:, None]), expected, rtol=1e-5)
 
+    def test_each_token_predicts_the_next_with_smoothed_labels(self, device):
+        def build(x, w, tokens):
+            length = x.ty.shape[1]
+            logits = op.strided_slice(wide(linear(x, w)), [1], [0], [length - 1], None, True)
+            logs = bind(nn.log_softmax(op.reshape(bind(logits), (-1, 72))))
+            following = op.strided_slice(tokens, [1], [1], [length], None, True)
+            return op.gather_elements(logs, op.reshape(bind(following), (-1, 1)), 1), op.sum(
+                logs, -1
+            )
+
+        mod = module(build, ((3, "s", 16), "float32"), ((72, 16), "float32"), ((3, "s"), "int64"))
+        assert is_in_pieces(mod)
+        built, w = runner.build(mod, device=device), uniform(72, 16)
+        for length in (1, 2, 25):
+            x, tokens = uniform(3, length, 16), np.arange(3 * length).reshape(3, length) * 5 % 72
+            tokens[:, 0] = 10**12  # No row predicts these, so they are never checked.
+            scores = (x[:, :-1].astype("f8") @ w.T).reshape(-1, 72)
+            logs = scores - np.logaddexp.reduce(scores, 1, keepdims=True)
+            picked, total = built(x, w, tokens)
+            following = tokens[:, 1:].reshape(-1, 1)
+            np.testing.assert_allclose(picked, np.take_along_axis(logs, following, 1), rtol=1e-5)
+            np.testing.assert_allclose(total, logs.sum(1), rtol=1e-5)
+
     def test_statistics_of_a_batch_with_the_readers_own_operands(self, device):
         def build(x, w, scales, shifts):
             y = wide(op.matmul(x, w))
@@ -139,7 +162,7 @@ class TestOnSmallShapes:
     def test_infinities_nans_and_ties(self, device):
         def build(x, w, bias):
             y = bind(wide(linear(x, w)) + bias)
-            return log_sum_exp(y), op.argmax(y, -1), op.max(y, -1)
+            return log_sum_exp(y), op.argmax(y, -1), op.max(y, -1), op.sum(nn.log_softmax(y), -1)
 
         x, w = np.zeros((66, 16), "float16"), uniform(131, 16, dtype="float16")
         bias = np.round(2 * uniform(66, 131))
@@ -147,9 +170,13 @@ class TestOnSmallShapes:
         bias[4, [90, 130]], bias[5], bias[6, 100:] = np.nan, -3e38, 3e38
         mod = module(build, x, w, bias)
         assert is_in_pieces(mod)
-        total, first, peak = call(mod, device, x, w, bias)
+        total, first, peak, logs = call(mod, device, x, w, bias)
         with np.errstate(invalid="ignore"):
             np.testing.assert_allclose(total[:, 0], np.logaddexp.reduce(bias.astype("f8"), 1), 1e-6)
+            gaps = bias.astype("f8") - bias.max(1, keepdims=True)
+            expected = (gaps - np.log(np.exp(gaps).sum(1, keepdims=True))).sum(1)
+        with np.errstate(over="ignore"):
+            np.testing.assert_allclose(logs, expected.astype("f4"), 1e-6)
         np.testing.assert_array_equal(first, bias.argmax(1))
         np.testing.assert_array_equal(peak, bias.max(1))
 
