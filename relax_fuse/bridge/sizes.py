@@ -29,6 +29,15 @@ def to_tir(index: Index, names: Names | None = None) -> Any:
     return functools.reduce(operator.add, terms, tirx.IntImm("int64", 0))
 
 
+def buffer_extent(extent: Index, names: Names) -> Any:
+    """An extent of a PrimFunc's parameter. From `3 * n - 3`, TVM would conclude that n >= 3."""
+    constant = extent.terms.get((), 0)
+    scale = (extent - constant).factor
+    if constant >= 0 or scale <= 1:
+        return to_tir(extent, names)
+    return to_tir((extent - constant % scale) // scale, names) * scale + constant % scale
+
+
 def _atom(atom: Atom, names: Names) -> Any:
     if isinstance(atom, Symbol):
         return _bits(names.get(atom, atom.source)).astype("int64")

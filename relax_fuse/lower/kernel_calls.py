@@ -15,7 +15,7 @@ from relax_fuse.bridge.attributes import (
     SAVED_ATTRIBUTE,
     UNDECIDED_ATTRIBUTE,
 )
-from relax_fuse.bridge.sizes import Names, passed_as, to_tir
+from relax_fuse.bridge.sizes import Names, buffer_extent, passed_as, to_tir
 from relax_fuse.emit.launch import Launch
 from relax_fuse.ir.index import Symbol
 from relax_fuse.ir.node import Node, find
@@ -89,7 +89,7 @@ def call_kernel(
     scalars = [symbol for symbol in symbols if symbol not in extents]
     buffers = {
         tensor: tirx.decl_buffer(
-            [to_tir(n, own) for n in tensor.shape], tensor.dtype, f"t{at}", layout=None
+            [buffer_extent(n, own) for n in tensor.shape], tensor.dtype, f"t{at}", layout=None
         )
         for at, tensor in enumerate(tensors)
     }

@@ -132,3 +132,14 @@ def test_warp_size_comes_from_the_target(shape):
     wide = Target({"kind": "cuda", "arch": "sm_90a", "thread_warp_size": 64})
     mod = module(lambda x: nn.softmax(x, int(np.argmax(shape))), f32(*shape))
     assert_fused(mod, kernels=["row"], device="emulator", target=wide)
+
+
+def test_an_extent_that_is_a_multiple_less_a_constant_implies_no_larger_size(device):
+    def build(x):
+        shorter = bind(op.strided_slice(x, [1], [1], [x.ty.shape[1]], None, True))
+        return op.negative(op.reshape(shorter, (-1,)))
+
+    built = runner.build(module(build, ((300, "n"), "float32")), device=device)
+    for length in (1, 2, 5):
+        x = uniform(300, length)
+        np.testing.assert_array_equal(built(x), -x[:, 1:].ravel())
