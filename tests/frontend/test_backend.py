@@ -1,6 +1,7 @@
 """`torch.compile` with our backend behaves as the model does."""
 
 import importlib.metadata
+import logging
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -309,6 +310,24 @@ def test_pytorchs_modes_are_taken_and_no_others():
         torch.testing.assert_close(fast(x), x * 2)
     with pytest.raises(Exception, match="has no mode 'fast'"):
         torch.compile(lambda x: x * 3, backend=backend.compile_graph, mode="fast")(x)
+
+
+def test_the_report_is_logged_on_request(monkeypatch):
+    def messages():
+        records = []
+        monkeypatch.setattr(logging.Logger, "handle", lambda _, record: records.append(record))
+        torch.compiler.reset()
+        compiled(lambda x: x * 2)(torch.ones(3))
+        return [record.name for record in records if "fused_multiply" in record.getMessage()]
+
+    assert messages() == []
+    try:
+        torch._logging.set_logs(fusion=True)
+        logging.getLogger("relax_fuse").setLevel(logging.INFO)
+        assert messages() == ["relax_fuse", "torch._dynamo.relax_fuse.__fusion"]
+    finally:
+        logging.getLogger("relax_fuse").setLevel(logging.NOTSET)
+        torch._logging.set_logs()
 
 
 def test_options_reach_the_pipeline():

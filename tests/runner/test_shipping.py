@@ -111,7 +111,7 @@ def test_build_shows_each_step_on_a_terminal(mlp, tmp_path, monkeypatch, capsys)
 
 def test_a_check_of_sizes_leaves_the_cuda_graph_whole():
     def function(x, table):
-        return x + (table @ table).softmax(0).matmul(table)[: x.shape[0]]
+        return x + (table @ table).cumsum(0).matmul(table)[: x.shape[0]]
 
     shapes = (({0: torch.export.Dim("n", max=16)}, None),)
     model, args = Function(function), (torch.ones(3, 16), torch.ones(16, 16))

@@ -22,7 +22,12 @@ from relax_fuse.transform.cached import run_cached
 from relax_fuse.transform.require_shapes import RequireShapes
 from relax_fuse.waiting import showing
 
-_log = logging.getLogger("relax_fuse")
+#: Ours, and the one that `TORCH_LOGS=fusion` turns on. To turn ours on, PyTorch would import this
+#: package while it is itself being imported, which fails if that is by TVM.
+_LOGS = (
+    (logging.getLogger("relax_fuse"), logging.INFO),
+    (torch._logging.getArtifactLogger("torch._dynamo.relax_fuse", "fusion"), logging.DEBUG),
+)
 
 
 @dataclass(frozen=True)
@@ -54,8 +59,9 @@ def compile_kernels(mod: tvm.IRModule, device: torch.device, options: Mapping[st
         mod = RequireShapes()(
             run_cached(legalize_passes(target, **options), mod, target, **options)
         )
-    if _log.isEnabledFor(logging.INFO):
-        _log.info("%s", read_report(mod))
+    for log, level in _LOGS:
+        if log.isEnabledFor(level):
+            log.log(level, "%s", read_report(mod))
     named = {var.name_hint: func for var, func in mod.functions_items()}
     plain = {name: func for name, func in named.items() if isinstance(func, tirx.PrimFunc)}
     lifted = {n: _without_workspaces(f).with_attr("global_symbol", n) for n, f in plain.items()}
