@@ -5,7 +5,9 @@ import runpy
 import pytest
 from support import ROOT
 from support.llm import paged_llama
+from support.mixtral import MixtureOfExperts
 from support.paged_cache import without_spares
+from tvm.relax.frontend import nn
 
 import relax_fuse
 from relax_fuse.target.options import resolve_target
@@ -16,6 +18,14 @@ def mixtral():
     return paged_llama(resolve_target(None), experts=4)
 
 
+def test_an_experts_gemv_that_is_bound_to_blocks_fuses():
+    spec = {"forward": {"x": nn.spec.Tensor([1, 1, 64], "float16")}}
+    report = relax_fuse.explain(MixtureOfExperts(64, 64).export_tvm(spec)[0])
+    assert [kernel.name for kernel in report.kernels if kernel.kind == "tvm"] == ["best_two"]
+    assert any({"expert_gemv", "nn.silu"} <= {*kernel.ops} for kernel in report.kernels)
+
+
+@pytest.mark.slow
 def test_no_kernel_of_a_mixtral_is_serial(mixtral):
     report = relax_fuse.explain(mixtral)
     assert [kernel.name for kernel in (*report.kernels, *report.others) if kernel.serial] == []
@@ -26,9 +36,6 @@ def test_no_kernel_of_a_mixtral_is_serial(mixtral):
         "row",
         "pointwise",
     }
-    notes = {kernel.name: kernel.schedules for kernel in report.others}
-    assert notes["tir_kv_cache_transpose_append"] == ("a thread for each global_pos, h, f",)
-    assert notes["fused_rope"] == ("a thread for each iters_0, iters_1, iters_2",)
 
 
 @pytest.mark.slow

@@ -107,7 +107,7 @@ def test_a_nan_stays_within_its_sequence(built):
     model.step({3: 2, 0: 2})
 
 
-def test_a_function_that_differs_from_tvms_is_kept(mod):
+def test_a_function_that_differs_from_tvms_is_kept_and_the_append_has_threads(mod):
     def doubled(store):
         is_lse = store.buffer.name == "lse"
         return tirx.BufferStore(store.buffer, store.value * 2, store.indices) if is_lse else store
@@ -118,13 +118,17 @@ def test_a_function_that_differs_from_tvms_is_kept(mod):
     assert served(report) == SERVED - {name}
     assert "not the function that TVM builds" in reasons(report)[name]
     assert "fused_batch_prefill_ragged_kv" in str(report)
+    notes = {kernel.name: kernel.schedules for kernel in report.others}
+    assert notes["tir_kv_cache_transpose_append"] == ("a thread for each global_pos, h, f",)
+    assert notes["fused_rope"] == ("a thread for each iters_0, iters_1, iters_2",)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [
         ({"rope_mode": 2}, "rotate each key"),
-        pytest.param({"dtype": "float32"}, "no tensor cores", marks=pytest.mark.slow),
+        ({"dtype": "float32"}, "no tensor cores"),
     ],
 )
 def test_what_we_cannot_serve_is_kept_and_explained(changes, reason):
