@@ -78,14 +78,14 @@ def _variants(kernel: Kernel, options: Options) -> list[Launch]:
 
 
 def _launches(kernel: Kernel, options: Options, *, is_main: bool) -> list[Launch]:
+    if sliding := schedule_windows(kernel, options):
+        return [sliding]
     if isinstance(kernel, GemmKernel):
         return schedule_gemm(kernel, options, is_main=is_main)
     if isinstance(kernel, AttentionKernel):
         return schedule_attention(kernel, options)
     if isinstance(kernel, ScanKernel):
         return schedule_scan(kernel, options)
-    if sliding := schedule_windows(kernel, options):
-        return [sliding]
     if isinstance(kernel, RowKernel):
         thin = schedule_matrix_vector(kernel, options)
         return thin or schedule_row(kernel, options, is_main=is_main)

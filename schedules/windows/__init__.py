@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 
 from relax_fuse.emit.emitter import Emitter, Given
 from relax_fuse.emit.launch import Launch
@@ -36,7 +37,8 @@ _MOST_STAGED_BYTES = 32 << 10
 
 def schedule_windows(kernel: Kernel, options: Options) -> Launch | None:
     """None if `kernel` has no windows, or none that fit in a thread."""
-    if (found := find_windows(kernel)) is None:
+    # A collective hooks into a GEMM's main loop.
+    if options.is_linked or (found := find_windows(kernel)) is None:
         return None
     kernel, windows = found
     patches = Patches(kernel, windows[0], options.hardware)
@@ -113,7 +115,7 @@ class _PatchWriter:
         read, found, taken = self._read, {}, 0.0
         for window in (x for x in self._windows if not x.slide_of(read)):
             own = {read, *window.taps}
-            for part in operands([window.term], lambda x, own=own: x.free <= own):
+            for part in operands([window.term], partial(_is_over, own)):
                 uses = [use for use in find(Load, [part]) if read in use.free]
                 is_scattered = any(stride(use.offset, read) is not ONE for use in uses)
                 if {read} < part.free <= own and is_scattered:
@@ -121,7 +123,7 @@ class _PatchWriter:
                     taken += size(window.taps).hi * dtypes.itemsize(part.dtype)
         return found if taken * self._across * self._patch.sides[read] <= _MOST_STAGED_BYTES else {}
 
-    def _stage(self, weight: Value, window: Window) -> Load:
+    def _stage(self, weight: Value, window: Window) -> Value:
         """Puts the block's weights in shared memory. Returns a thread's first, for each tap."""
         emitter, side = self._emitter, self._patch.sides[self._read]
         channels, taps = self._across * side, int(size(window.taps).hi)
@@ -232,6 +234,10 @@ class _PatchWriter:
                 step = emitter.unroll(self._name(), vectors) * width + first % spans[along]
                 step += emitter.unroll(self._name(), lanes, lanes=True)
                 yield [step if x is along else y for x, y in zip(slides, steps, strict=True)]
+
+
+def _is_over(variables: set[Var], value: Value) -> bool:
+    return value.free <= variables
 
 
 def _variables(index: Index) -> list[Var]:

@@ -16,7 +16,7 @@ from relax_fuse.ir.value import Load, Op, Reduce, Value
 from relax_fuse.kinds.kernel import Kernel
 from relax_fuse.target.hardware import VECTOR_BYTES, Hardware
 
-from .slides import Slide, Window
+from .slides import SLIM_COLUMNS, Slide, Window
 
 _SIDES = (1, 2, 3, 4, 5, 6, 7, 8, 14, 16)
 MOST_REGISTERS = 160
@@ -81,9 +81,10 @@ class Patches:
 
     def _candidates(self) -> Iterator[Patch]:
         window = self._window
-        axes = list(
-            dict.fromkeys([self.read, self._written, *(x.axis for x in window.slides[-2:])])
-        )
+        # The outputs of a group share all of their inputs.
+        alike = [x for x in window.term.free - window.source.free if x.extent.hi <= SLIM_COLUMNS]
+        wanted = {self.read, self._written, *(x.axis for x in window.slides[-2:]), *alike}
+        axes = [axis for axis in self._kernel.axes if axis in wanted]
         lengths = [int(tap.extent.hi) for tap in reversed(window.taps)]
         single = dict.fromkeys(self._kernel.axes, 1)
         for sides in itertools.product(*map(self._sides, axes)):
@@ -103,8 +104,8 @@ class Patches:
         counts = {**sides, **{tap: int(tap.extent.hi) for tap in unrolled}}
         results, terms = math.prod(sides.values()), math.prod(counts.values())
         weights = sum(math.prod(counts.get(x, 1) for x in w.free) for w in self._weights)
-        for slide in shared:
-            counts |= {slide.axis: slide.span(sides[slide.axis]), slide.tap: 1}
+        for x in shared:
+            counts |= {x.axis: x.span(sides[x.axis]), x.tap: 1}
         inputs = math.prod(counts.get(x, 1) for x in window.source.free)
         itemsize, words = window.source.tensor.itemsize, dtypes.itemsize(window.term.dtype) / 4
         registers = (results + weights) * max(words, 1) + inputs * max(itemsize / 4, 0.5)

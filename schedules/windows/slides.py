@@ -6,10 +6,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from relax_fuse.emit.vectors import footprint
-from relax_fuse.ir.axes import estimate, refine, size, stride
+from relax_fuse.ir.axes import estimate, linear, refine, size, stride
 from relax_fuse.ir.index import ONE, Index, Sum, Var, exact_quotient
 from relax_fuse.ir.node import Node, Rewriter, find, postorder, substitute
-from relax_fuse.ir.value import Load, Lookup, Reduce, Value, as_masked_load, less
+from relax_fuse.ir.value import TRUE, Load, Lookup, Reduce, Value, as_masked_load, less
+from relax_fuse.kinds.gemm import GemmKernel
 from relax_fuse.kinds.kernel import Kernel
 from relax_fuse.kinds.pointwise import PointwiseKernel
 from relax_fuse.kinds.row import RowKernel, is_short
@@ -17,6 +18,10 @@ from relax_fuse.kinds.row import RowKernel, is_short
 #: A longer window with few results is better shared out among a team of threads.
 _LONGEST_SMALL_WINDOW = 64
 _RESULTS_PER_TERM = 16
+#: A product with so few columns and terms would leave a GEMM's tiles nearly empty.
+SLIM_COLUMNS, _SLIM_TERMS = 4, 128
+#: A longer run of taps is cut into equal parts, where it can be.
+_MOST_TAPS = 40
 
 
 @dataclass(frozen=True)
@@ -91,7 +96,7 @@ def find_windows(kernel: Kernel) -> tuple[Kernel, list[Window]] | None:
     None unless each of its results can then be left to one thread.
     """
     reductions = kernel.reductions
-    if not isinstance(kernel, PointwiseKernel | RowKernel) or not reductions:
+    if not reductions or not (isinstance(kernel, PointwiseKernel | RowKernel) or _is_slim(kernel)):
         return None
     if any(not (x.free | x.value.free) <= {*kernel.axes} for x in kernel.stores):
         return None
@@ -110,6 +115,13 @@ def find_windows(kernel: Kernel) -> tuple[Kernel, list[Window]] | None:
     return (kernel, windows) if windows else None
 
 
+def _is_slim(kernel: Kernel) -> bool:
+    if not isinstance(kernel, GemmKernel) or kernel.live is not TRUE:
+        return False
+    is_short_sum = all(x.axis.extent.hi <= _SLIM_TERMS for x in kernel.reductions)
+    return is_short_sum and min(axis.extent.hi for axis in kernel.axes[1:]) <= SLIM_COLUMNS
+
+
 def _as_window(reduction: Reduce, axes: Sequence[Var]) -> Window | None:
     length = reduction.axis.extent.constant
     most = max(_LONGEST_SMALL_WINDOW, estimate(size(axes)) / _RESULTS_PER_TERM)
@@ -117,6 +129,10 @@ def _as_window(reduction: Reduce, axes: Sequence[Var]) -> Window | None:
         return None
     taps, finer = refine([reduction.axis], [reduction.body])
     term = substitute(reduction.body, finer)
+    count = int(taps[-1].extent.hi)
+    if 1 < (part := max(n for n in range(1, _MOST_TAPS + 1) if count % n == 0)) < count:
+        last, parts = taps.pop(), [Var("tap", count // part), Var("tap", part)]
+        taps, term = taps + parts, substitute(term, {last: linear(parts)})
     if (source := _source(term, taps)) is None:
         return None
     slides: dict[Var, Slide] = {}
@@ -149,8 +165,8 @@ def _slides_in(
     for index in find(Sum, [source.offset]):
         steps = {x: step for x in (*axes, *taps) if x in index.free and (step := stride(index, x))}
         for axis, tap in ((a, t) for a in axes for t in taps if a in steps and t in steps):
-            if (step := _ratio(steps[axis], steps[tap])) and abs(step) <= tap.extent.hi:
-                yield Slide(axis, tap, abs(step), 1), step < 0
+            if (hop := _ratio(steps[axis], steps[tap])) and abs(hop) <= tap.extent.hi:
+                yield Slide(axis, tap, abs(hop), 1), hop < 0
             # With fewer results than this, no window would read what lies between the taps.
             elif (gap := _ratio(steps[tap], steps[axis])) and abs(gap) <= _fewest(axis, source):
                 yield Slide(axis, tap, 1, abs(gap)), gap < 0

@@ -70,7 +70,7 @@ def test_graphs_are_valid_and_varied():
         *("take", "fast", "clip", "wrap", "nan", "gather_elements", "gather_nd", "index_tensor"),
         *("scatter_elements", "scatter_nd", "index_put", "concat", "nn.pad", "strided_slice"),
         *("matmul", "sum", "argmax", "nn.softmax", "nn.layer_norm", "nn.rms_norm"),
-        "call_tir_inplace",
+        *("call_tir_inplace", "nn.conv2d"),
         *(*FLOATS, *FP8, *INTEGERS, "bool", 0, 1, 129, "symbolic", "several", "primitive"),
     ]
     assert [feature for feature in wanted if not seen[feature]] == []

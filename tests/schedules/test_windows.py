@@ -52,6 +52,13 @@ GRAPHS = {
     "unpadded and odd": lambda: depthwise((1, 2, 13, 15), (3, 3)),
     "strided": lambda: depthwise((2, 2, 17, 32), (5, 5), padding=2, strides=2),
     "dilated": lambda: depthwise((1, 2, 15, 24), (3, 3), padding=2, dilation=2),
+    "multiplier": lambda: depthwise((2, 3, 9, 8), (5, 5), 2, padding=1),
+    "small groups": lambda: module(
+        lambda x, w: nn.conv2d(x, w, padding=1, groups=3, **LAST),
+        f16(1, 7, 9, 12),
+        f16(12, 4, 3, 3),
+    ),
+    "96 taps": lambda: depthwise((1, 4, 512), (96,), padding=48),
     "channels last": lambda: depthwise(("n", 9, 11, 72), (3, 3), padding=1, strides=2, **LAST),
     "odd channels last": lambda: depthwise((1, 9, 11, 5), (5, 5), **LAST),
     "3-D": lambda: depthwise((1, 2, 5, 7, 8), (3, 3, 3), padding=1),

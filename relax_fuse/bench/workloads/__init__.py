@@ -8,7 +8,7 @@ from typing import Any
 
 from relax_fuse.errors import UsageError
 
-from . import attention, gemm, memory, moe, ordering
+from . import attention, gemm, images, memory, moe, ordering
 from .workload import Workload
 
 __all__ = ["CASES", "SUITES", "Workload", "get", "select"]
@@ -192,7 +192,25 @@ _ORDERING = {
     "sample_top_k": _rows(ordering.sample_top_k, 1, 128256, k=50),
 }
 
-CASES = {**_MEMORY, **_GEMM, **_MOE, **_ATTENTION, **_ORDERING}
+
+def _image(make: Callable[..., Workload], *shape: int, **more: Any) -> Case:
+    tiny = tuple(min(extent, 8 + extent % 8) for extent in shape)
+    return Case(make, {"shape": shape, **more}, {"shape": tiny, **more})
+
+
+_IMAGES = {
+    "depthwise_7x7": _image(images.depthwise, 64, 192, 28, 28, taps=7),
+    "depthwise_7x7_nhwc": _image(images.depthwise, 64, 192, 28, 28, taps=7, layout="NHWC"),
+    "depthwise_3x3_nhwc": _image(images.depthwise, 64, 144, 56, 56, taps=3, layout="NHWC"),
+    "causal_conv": _image(images.causal_convolution, 8, 2048, 2048, taps=4),
+    "max_pool": _image(images.max_pool, 32, 64, 112, 112),
+    "transpose_odd": _image(images.permute, 8191, 4097, axes=(1, 0)),
+    "chw_to_hwc": _image(images.permute, 128, 3, 224, 224, axes=(0, 2, 3, 1)),
+    "hwc_to_chw": _image(images.permute, 128, 224, 224, 3, axes=(0, 3, 1, 2)),
+    "pixel_shuffle": _image(images.permute, 1024, 2, 2, 64, 64, axes=(0, 3, 1, 4, 2)),
+}
+
+CASES = {**_MEMORY, **_GEMM, **_MOE, **_ATTENTION, **_ORDERING, **_IMAGES}
 SUITES = {
     "memory": list(_MEMORY),
     "gemm": list(_GEMM),
@@ -203,6 +221,7 @@ SUITES = {
     "moe": list(_MOE),
     "attention": list(_ATTENTION),
     "ordering": list(_ORDERING),
+    "images": list(_IMAGES),
 }
 
 
