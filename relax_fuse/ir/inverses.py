@@ -29,9 +29,9 @@ def digits_of(index: Index, value: Index) -> dict[Index, Index]:
     """What each varying atom is where `index` is `value`. Empty unless they are its digits."""
     weights: dict[Index, Index] = {}
     for monomial, factor in index.terms.items():
-        for atom in [atom for atom in monomial if atom.free][:1]:
-            rest = polynomial({tuple(x for x in monomial if x is not atom): factor})
-            weights[atom] = weights.get(atom, ZERO) + rest
+        for varying in [x for x in monomial if x.free][:1]:
+            rest = polynomial({tuple(x for x in monomial if x is not varying): factor})
+            weights[varying] = weights.get(varying, ZERO) + rest
     lower = total(atom * weight for atom, weight in weights.items())
     if (index - lower).free or any(weight.free or weight.lo < 0 for weight in weights.values()):
         return {}

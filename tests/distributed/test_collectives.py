@@ -54,6 +54,12 @@ def test_all_gather_gemm(device, ranks, rows, dtype):
     assert {"ccl.allgather", "matmul", "nn.relu"} <= set(report.kernels[0].ops)
 
 
+@pytest.mark.slow
+def test_all_gather_gemm_whose_product_is_reduced_in_pieces(device):
+    report = report_of(2, device, graphs.gather_gemm_max, (200, "float16", 1000), ({}, {}))
+    assert_fused(report, ("gemm", CHUNKWISE, "reduced in pieces"), ("row",))
+
+
 def test_all_gather_gemm_with_symbolic_rows(device):
     calls = [{"m": m} for m in (300, 1, 0, 67, 300)]
     report = report_of(2, device, graphs.gather_gemm, ("m", "float16", 40, 72, {"m": 300}), calls)

@@ -4,12 +4,16 @@ import numpy as np
 import pytest
 from support.graphs import bind, module, uniform
 from support.layers import linear, nn, op
+from support.nvidia import NO_LOCAL_MEMORY, assert_holds_kernels, cuda_source
 from support.targets import WIDE_WARPS, target_for
 from tvm import relax
 
 from relax_fuse import runner, transform
+from relax_fuse.checker.fuzz.generate import generate
 from relax_fuse.emulator import KernelFault
+from relax_fuse.guard.findings import GuardError
 from relax_fuse.plan import pieces
+from relax_fuse.schedules.gemm.pieces import _Work
 from relax_fuse.testing import assert_fused
 
 
@@ -97,6 +101,21 @@ def test_a_product_that_stays_in_the_cache_is_stored():
 def test_few_long_rows_are_still_split_where_the_epilogue_cannot_take_them():
     mod = module(lambda x, w, _: entropy(wide(linear(x, w))), *head("m", 128256))
     assert any(name.endswith("_parts") for name in buffers(mod))
+
+
+def test_the_guard_notices_picks_that_are_not_stored(monkeypatch):
+    monkeypatch.setattr(_Work, "_pick", lambda *_: None)
+    with pytest.raises(GuardError, match="nothing stores"):
+        transform.FuseKernels("nvidia/nvidia-h100")(module(log_probability, *head(4096, 50257)))
+
+
+def test_the_fuzzer_draws_such_graphs():
+    assert is_in_pieces(transform.Normalize()(generate(4547)[0].module()))
+
+
+def test_a_real_head_keeps_its_sums_in_registers(compile_cuda):
+    source = cuda_source([module(cross_entropy, *head(4096, 50257, 768))], "sm_90a")
+    assert_holds_kernels(compile_cuda(source, "sm_90a", NO_LOCAL_MEMORY), 3)
 
 
 @pytest.mark.usefixtures("any_size_pays")
@@ -225,3 +244,37 @@ class TestOnSmallShapes:
 
         mod = module(build, (("m", 64), "float16"), ((64,), "float16"), ((200, 64), "float16"))
         assert_reduced(mod, device, kernels=["gemm", "row"])
+
+    @pytest.mark.slow
+    def test_it_shares_a_launch_with_a_product_that_is_stored(self, device):
+        def build(x, w, targets, other):
+            return log_probability(x, w, targets), linear(x, other)
+
+        mod = module(build, *head("m", 136, 64), ((72, 64), "bfloat16"))
+        assert_reduced(mod, device, kernels=["gemm", "row"])
+
+    @pytest.mark.slow
+    def test_the_checker_decides_long_rows(self, device):
+        def build(x, w, targets):
+            y = wide(linear(x, w))
+            logs = bind(nn.log_softmax(y))
+            return op.gather_elements(logs, targets, 1), op.mean(logs, -1), op.variance(y, -1)
+
+        assert_reduced(module(build, *head(65, 8201)), device)
+
+    @pytest.mark.slow
+    def test_pytorchs_shifted_loss_at_any_length(self, device):
+        torch = pytest.importorskip("torch")
+        from support.pytorch_helpers import assert_same_results
+
+        def function(x, w, tokens):
+            logits = (x @ w.T)[:, :-1].reshape(-1, 72)
+            loss = torch.nn.functional.cross_entropy(logits, tokens[:, 1:].reshape(-1))
+            return {"loss": loss, "guesses": logits.argmax(-1)}
+
+        def inputs(length):
+            return torch.randn(3, length, 16), torch.randn(72, 16), torch.randint(72, (3, length))
+
+        torch.manual_seed(0)
+        length = {1: torch.export.Dim.DYNAMIC}
+        assert_same_results(function, inputs(30), device, (length, None, length), [inputs(4)])

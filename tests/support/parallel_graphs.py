@@ -82,6 +82,17 @@ def gather_gemm(ranks, m, dtype, n=136, k=72, bounds=None):
     return Case(ranks, build, specs, expect, bounds or {})
 
 
+def gather_gemm_max(ranks, m, dtype, n=136, k=72):
+    def build(x, w):
+        return (op.max(linear(bind(op.ccl.allgather(x, ranks)), w), -1),)
+
+    def expect(inputs):
+        gathered = np.concatenate([x for x, _ in inputs])
+        return [(product(gathered, w).max(-1),) for _, w in inputs]
+
+    return Case(ranks, build, [((m, k), dtype), ((n, k), dtype)], expect, {})
+
+
 def gemm_scatter(ranks, m, dtype, n=136, k=72, bounds=None):
     def build(x, w, bias):
         return ops.reduce_scatter(linear(x, w), ranks) + bias
