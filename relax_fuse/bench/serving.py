@@ -60,7 +60,7 @@ class _Step:
         self._card, self._function, sizes = card, served.function, served.sizes
         self._machine, parameters = _compiled(sizes, name, str(target))
         self._generator = torch.Generator(card.device).manual_seed(0)
-        self._weights = tvm.runtime.convert([self._weight(*pair, sizes) for pair in parameters])
+        self._weights = tvm.runtime.convert([self._weight(x, y, sizes) for x, y in parameters])
         limits = sizes.batch, sizes.batch * 2 * sizes.length, sizes.length, _PAGE
         self._cache = self._machine["create_cache"](*(Shape([limit]) for limit in limits))
         self._sequences = range(sizes.batch if served.function == "batch_decode" else 1)

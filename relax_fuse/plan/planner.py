@@ -40,6 +40,8 @@ from .views import fold_views, live_stages
 
 #: How many of a tensor's readers are tried as a host for the others, to keep planning linear.
 _MERGE_CANDIDATES = 4
+_IN_TWO_STEPS = "the reduction is long and has few results, so it takes two steps"
+_COPIED = "an operand is copied with its channels last, so that its windows load as vectors"
 
 
 @dataclass(frozen=True)
@@ -73,21 +75,25 @@ def group_stages(
     needed = {*needed, *aliases.values()}
     stages, refusals = stream_chains(stages, needed, abilities)
     stages, copies = channels_last(stages, needed, abilities.hardware)
-    stages = live_stages(stages, needed | copies)
-    needed |= copies
+    stages = live_stages(stages, set(needed))
     # A reduction that a GEMM begins is in parts already. If none does after all, it may need some.
     whole = only_reduced(stages, needed, abilities.hardware)
-    kernels, declined = _kernels(stages, needed, whole, abilities)
+    kernels, declined = _kernels(stages, needed, copies, whole, abilities)
     if any(isinstance(x, GemmKernel) and whole.intersection(x.outputs) for x in kernels):
-        kernels, declined = _kernels(stages, needed, set(), abilities)
+        kernels, declined = _kernels(stages, needed, copies, set(), abilities)
     return Grouping(with_summaries(kernels), aliases, [*refusals, *declined])
 
 
 def _kernels(
-    stages: list[Stage], needed: set[Tensor], whole: set[Tensor], abilities: Abilities
+    stages: list[Stage],
+    needed: set[Tensor],
+    copies: set[Tensor],
+    whole: set[Tensor],
+    abilities: Abilities,
 ) -> tuple[list[Kernel], list[Refusal]]:
     stages, partials = split_long_reductions(stages, abilities.hardware, whole)
-    planner = _Planner(stages, needed, partials, abilities)
+    apart = dict.fromkeys(partials, _IN_TWO_STEPS) | dict.fromkeys(copies, _COPIED)
+    planner = _Planner(stages, needed | copies, apart, abilities)
     kernels = without_duplicate_stores([x.kernel() for x in planner.launch_order()], needed)
     kernels = join_scatter_adds(kernels, needed) if abilities.adds_atomically else kernels
     together = [set(kernel.ops) for kernel in kernels if kernel.stores[0].onto is not None]
@@ -101,14 +107,20 @@ def _kernels(
 
 
 class _Planner:
+    """Each tensor of `apart` gets a kernel of its own, for the reason given."""
+
     def __init__(
-        self, stages: list[Stage], needed: set[Tensor], partials: set[Tensor], abilities: Abilities
+        self,
+        stages: list[Stage],
+        needed: set[Tensor],
+        apart: dict[Tensor, str],
+        abilities: Abilities,
     ) -> None:
         self.refusals: list[Refusal] = []
-        self._stages, self._needed, self._partials = stages, needed, partials
+        self._stages, self._needed, self._apart = stages, needed, apart
         self._readers = readers_of(stages)
         ends = epilogue_ends(stages, self._readers, needed)
-        self._statistics = row_statistics([s for s in stages if s.tensor not in partials])
+        self._statistics = row_statistics([s for s in stages if s.tensor not in apart])
         norms = normalised(stages, self._statistics)
         self._policy = Policy(chain_costs(stages, needed), ends, norms, abilities)
         self._joins = joins_within_products(stages, abilities.thin_rows)
@@ -150,16 +162,13 @@ class _Planner:
         self._users.pop(tensor, None)
         if stage.base or tensor in self._overwrites:
             return self._place_version(stage, position, users)
-        if tensor in self._partials:
-            reason: str | None = "the reduction is long and has few results, so it takes two steps"
-        else:
-            reason = self._objection(stage, users)
+        reason = self._apart.get(tensor) or self._objection(stage, users)
         if reason is None and tensor not in self._needed:
             for group in users:
                 self._fuse(stage, group)
             return
 
-        host = None if tensor in self._partials else self._side_store(stage, users)
+        host = None if tensor in self._apart else self._side_store(stage, users)
         if host is None:
             host = Group(stage, position)
             self._groups[host] = None

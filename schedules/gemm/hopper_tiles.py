@@ -42,8 +42,10 @@ _CACHED_BYTES = 12 << 20
 _WAVES_FOR_CLUSTERS = 16
 #: How many blocks may share a tile's k, and the part of the SMs that such clusters can fill.
 SLICES = {2: 1.0, 3: 0.9, 4: 0.9}
+#: Neighbouring SMs mostly load the same lines, but slices do not, and a row then takes this long.
+_UNSHARED_ROW = 105
 #: In the sums of a step that take as long: a second launch, and adding the slices up.
-_LAUNCH = 150_000
+_LAUNCH = 400_000
 _GATHERING, _GATHERING_A_SUM = 50_000, 8
 
 
@@ -168,6 +170,8 @@ def _time(
         step = 128 * (width + 8)  # The weights' bytes set the pace.
     elif problem.scales and tiling.ping_pong:
         step *= 1.4  # With one warpgroup multiplying, nothing hides the scaling.
+    if tiling.slices > 1:
+        step = max(step, (min(tiling.m, rows) + width) * _UNSHARED_ROW)
     tile_rows = zip((min(tiling.m, rows), tiling.n, tiling.n), routes, strict=False)
     copied = sum(count for count, route in tile_rows if route is not Route.MAPPED)
     main = math.ceil(estimate(problem.extents[3]) / problem.depth) * max(

@@ -8,7 +8,6 @@
 
 #include "cuda/memory.cuh"
 #include "cuda/ptx/cluster.cuh"
-#include "cuda/ptx/warps.cuh"
 #include "cuda/reduce.cuh"
 
 namespace rf::gemm {

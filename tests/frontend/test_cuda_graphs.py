@@ -95,7 +95,7 @@ class TestOnAGpu:
             q, k, v = (x @ weights.T).view(1, 1, 3, 2, 64).permute(2, 0, 3, 1, 4)
             keys[:, :, at] = k
             values.index_copy_(2, at, v)
-            seen = (torch.arange(256) <= at)[None]
+            seen = (torch.arange(256, device=at.device) <= at)[None]
             return torch.nn.functional.scaled_dot_product_attention(q, keys, values, seen)
 
         ours, theirs = ([torch.zeros(1, 2, 256, 64).half() for _ in range(2)] for _ in range(2))

@@ -110,7 +110,7 @@ def test_a_transformer_block():
         build, f16(512, 512), f16(512, 128), f16(512, 128), f16(512), *[f16(512, 512)] * 6
     )
     kinds = [kernel.kind for kernel in report.kernels]
-    assert [kinds.count(kind) for kind in ("gemm", "attention", "row")] == [5, 1, 2]
+    assert [kinds.count(kind) for kind in ("gemm", "attention", "row")] == [4, 1, 2]
     assert kinds.count("pointwise") <= 2
     gemms = [kernel.schedules[0] for kernel in report.kernels if kernel.kind == "gemm"]
     assert not any("copied" in schedule or "computed" in schedule for schedule in gemms)

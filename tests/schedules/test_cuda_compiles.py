@@ -104,13 +104,15 @@ def one_graph_of_each_kind():
         parallel_graphs.reduce_norm(2, 16, "bfloat16"),
         parallel_graphs.experts(2, "bfloat16"),
     ]
-    x, ids = ((9, 16), "float32"), ((9, 16), "int64")
+    x, ids = ((19, 16), "float32"), ((19, 16), "int64")
     return [
         *(workloads.get(name, "bfloat16", tiny=True).module for name in names),
         *(case.module() for case in collectives),
         *fp8_graphs("float8_e4m3fn"),
         module(gated_pair, *[((2048, 2048), "float16")] * 3),
         module(op.matmul, x, ((16, 40), "float32")),  # In TF32.
+        module(lambda a, b: op.matmul(a, b, "int32"), ((70, 64), "int8"), ((64, 67), "int8")),
+        module(op.matmul, ((3, 4096), "float16"), ((4096, 64), "float16")),
         attention.CASES["float32"].module,
         module(op.matmul, ids, ((16, 40), "int64")),
         module(lambda x: op.permute_dims(x * x + x), ((100, 72), "bfloat16")),

@@ -1,10 +1,19 @@
-// The shared memory of the other blocks of a cluster.
+// The blocks of a cluster: their barrier, and each other's shared memory.
 
 #pragma once
 
 #include "cuda/scalar.cuh"
 
 namespace rf::ptx {
+
+template <int Cluster> RF_INLINE void sync_cluster() {
+  if constexpr (Cluster == 1) {
+    __syncthreads();
+  } else {
+    asm volatile("barrier.cluster.arrive;" : : : "memory");
+    asm volatile("barrier.cluster.wait;" : : : "memory");
+  }
+}
 
 // What `own` points to in this block's shared memory, in that of the cluster's block `block`.
 template <int Cluster, class T> RF_INLINE const T* in_block(int block, const T* own) {

@@ -8,15 +8,6 @@ namespace rf::ptx {
 
 constexpr int kWarpgroup = 128;
 
-template <int Cluster> RF_INLINE void sync_cluster() {
-  if constexpr (Cluster == 1) {
-    __syncthreads();
-  } else {
-    asm volatile("barrier.cluster.arrive;" : : : "memory");
-    asm volatile("barrier.cluster.wait;" : : : "memory");
-  }
-}
-
 // A named barrier completes with Threads threads. Barrier 0 is that of __syncthreads.
 template <int Threads> RF_INLINE void sync_at(int barrier) {
   asm volatile("bar.sync %0, %1;" : : "r"(barrier), "n"(Threads) : "memory");
