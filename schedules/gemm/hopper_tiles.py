@@ -32,6 +32,8 @@ TILES = {
 }
 # The epilogue's time, in steps of the main loop: to store a tile, and for each op.
 _STORE_STEPS, _OP_STEPS = 2.0, 0.2
+#: Reducing pieces under another warpgroup's products takes power from those: this share shows.
+_UNHIDDEN_REDUCING = 0.5
 #: Loading threads copy a row in the time that this many columns take to multiply it.
 _COLUMNS_PER_COPIED_ROW = 150
 #: Rows in a band of tiles. A wave of tiles is then about square.
@@ -109,7 +111,8 @@ def choose(
             return replace(best, band=min(best.band, max(math.ceil(rows / best.m), 1)))
         return best
     can_share = all(route is Route.MAPPED for route in routes[1:]) and hardware.sm_count > 1
-    if can_share and best.ping_pong and not problem.scales and best.slices == 1:
+    is_worth_sharing = best.ping_pong or problem.kernel.reduces_pieces
+    if can_share and is_worth_sharing and not problem.scales and best.slices == 1:
         shared = replace(best, cluster=2, band=max(best.band // 2, 1))
         if waves(shared) == waves(best) >= _WAVES_FOR_CLUSTERS:
             return shared
@@ -190,4 +193,5 @@ def _time(
         return waves * (main + epilogue)
     # One warpgroup alone takes longer over an epilogue, but only the last one shows.
     epilogue *= 1.5
+    main += _UNHIDDEN_REDUCING * epilogue * problem.kernel.reduces_pieces
     return main + (waves - 1) * max(main, (main + epilogue) / 2) + epilogue
