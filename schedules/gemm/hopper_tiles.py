@@ -93,6 +93,8 @@ def choose(
     def sliced(tiling: Tiling) -> Iterator[Tiling]:
         last_wave = tiles(tiling) % hardware.sm_count
         ahead = int(tiles(tiling) - last_wave)
+        if problem.kernel.reduces_pieces and waves(tiling) >= _WAVES_FOR_CLUSTERS:
+            return  # Clusters that share an operand save more than a shorter last wave.
         for count, share in SLICES.items() if problem.extents[1].constant or not ahead else ():
             is_deep = estimate(problem.extents[3]) >= count * problem.depth
             if is_sliceable and is_deep and 0 < last_wave * count <= share * hardware.sm_count:
