@@ -6,11 +6,12 @@ Its GEMM stores the states of each piece of a row, and the picked elements. The 
 from __future__ import annotations
 
 import itertools
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from relax_fuse.ir.axes import estimate, linear, refine, size
-from relax_fuse.ir.conditions import all_of
+from relax_fuse.ir.conditions import all_of, any_of
 from relax_fuse.ir.index import (
     ONE,
     ZERO,
@@ -35,6 +36,7 @@ from relax_fuse.ir.value import (
     TRUE,
     Load,
     Lookup,
+    Op,
     Reduce,
     Tensor,
     Value,
@@ -106,21 +108,28 @@ def reduce_in_pieces(
     needed: Collection[Tensor],
     hardware: Hardware,
 ) -> list[Kernel]:
-    result = list(kernels)
+    result, reading = list(kernels), _places_of_readers(kernels)
     for gemm in [x for x in kernels if _can_reduce(x, needed, hardware)]:
         assert isinstance(gemm, GemmKernel)
-        places = [at for at, x in enumerate(result) if gemm.outputs[0] in x.inputs]
-        rewriting = _Rewriting(gemm)
+        places, rewriting = reading[gemm.outputs[0]], _Rewriting(gemm)
         readers = [rewriting.reader(result[at]) for at in places]
-        reducing = rewriting.gemm(stages, [result[at] for at in places])
-        if None in readers or reducing is None:
+        if None in readers or not (reducing := rewriting.gemm(stages, [result[x] for x in places])):
             continue
         start = next(at for at, kernel in enumerate(result) if kernel is gemm)
         merging = dict(zip(places, filter(None, readers), strict=True))
         later = [merging.get(at, result[at]) for at in range(start + 1, len(result))]
         if ordered := _after_its_inputs(reducing, later):
             result[start:] = ordered
+            reading = _places_of_readers(result)
     return result
+
+
+def _places_of_readers(kernels: Sequence[Kernel]) -> dict[Tensor, list[int]]:
+    places = defaultdict(list)
+    for at, kernel in enumerate(kernels):
+        for tensor in kernel.inputs:
+            places[tensor].append(at)
+    return places
 
 
 def _can_reduce(kernel: Kernel, needed: Collection[Tensor], hardware: Hardware) -> bool:
@@ -213,7 +222,7 @@ class _Rewriting:
 
     def _merged(self, whole: Reduce, use: Load, kernel: Kernel) -> Value | None:
         row, column = _row_and_column(use.offset, self._width)[0], whole.axis
-        is_by_row = whole.free <= set(kernel.axes) and column not in use.mask.free | row.free
+        is_by_row = whole.free <= set(kernel.axes) and column not in row.free
         if not (is_by_row and isinstance(column, Axis) and column.role is Role.COLUMN):
             return None
         piece = Axis.intern(Role.COLUMN, self._pieces, column.number)
@@ -222,6 +231,7 @@ class _Rewriting:
         # A reader of only some rows can hand over nothing that depends on which those are.
         is_of_all = kernel.axes == (row,) and size(kernel.axes) is self._rows
         in_gemm = Rewriter({**({row: self._row} if is_of_all else {}), column: self._n, **elements})
+        mask = TRUE if is_of_all else any_of({x.mask for x in elements})
         wanted: list[Value] = []
 
         def stored(state: Value) -> Value:
@@ -229,11 +239,14 @@ class _Rewriting:
             if moved not in self._states:
                 name, shape = f"{self._product.name}_pieces", (self._rows, self._pieces)
                 self._states[moved] = Tensor(name, shape, moved.dtype)
-            return load(self._states[moved], [row * self._pieces + piece], use.mask)
+            return load(self._states[moved], [row * self._pieces + piece], mask)
 
         merge = Pieces(column, piece, stored).merged(whole)
         is_moved = all(x.free <= set(self._gemm.axes) and not self._loads(x) for x in wanted)
-        return merge if is_moved else None
+        # A choice within the reduction may give it a value in a row that the product lacks.
+        tests = [x.args[0] for x in find(Op, wanted) if x.name == "select"]
+        is_own_row = mask is TRUE or all(self._n in test.free for test in tests)
+        return merge if is_moved and is_own_row and column not in mask.free else None
 
     def _picked(self, use: Node) -> Node:
         if not isinstance(use, Load) or use.tensor is not self._product:

@@ -229,6 +229,20 @@ class TestOnSmallShapes:
             with pytest.raises(KernelFault, match="index 131 is out of range"):
                 built(x, w, targets)
 
+    def test_rows_that_a_concatenation_adds_are_not_the_products(self, device):
+        def build(x, w, more):
+            return op.max(op.concat([linear(x, w), more]), -1)
+
+        assert_fused(module(build, *head(66, 72)[:2], ((5, 72), "bfloat16")), device=device)
+
+    def test_a_row_that_reads_the_product_under_a_condition_and_without(self, device):
+        def build(x, w):
+            y = wide(linear(x, w))
+            lower = op.strided_slice(y, [0], [33], [66])
+            return op.sum(nn.pad(lower, [33, 0, 0, 0], pad_value=1.0) + y, -1)
+
+        assert_reduced(module(build, *head(66, 72)[:2]), device)
+
     def test_the_product_waits_for_targets_that_another_kernel_makes(self, device):
         def build(x, w, teacher):
             logs = bind(nn.log_softmax(wide(linear(x, w))))
