@@ -19,8 +19,8 @@ from relax_fuse.ir.axes import (
     stride,
 )
 from relax_fuse.ir.index import ZERO, Index, Var, ceil_div
-from relax_fuse.ir.node import Rewriter
-from relax_fuse.ir.value import op
+from relax_fuse.ir.node import Rewriter, substitute
+from relax_fuse.ir.value import TRUE, load, op
 from relax_fuse.target.hardware import VECTOR_BYTES
 from relax_fuse.target.options import Options
 
@@ -33,6 +33,7 @@ MOST_INTERLEAVED = 16
 #: What a thread should move, for enough loads to be in flight.
 ELEMENTS_PER_THREAD = 32
 _BLOCKS_PER_SM = 8
+COALESCES = True
 
 
 def squares(crossing: Crossing) -> Launch:
@@ -102,7 +103,25 @@ def interleaving(crossing: Crossing, options: Options) -> Launch | None:
     for number, axis in enumerate(sorted(counts, key=lambda axis: axis is crossing.written)):
         places[axis] = emitter.unroll(f"lane{number}", counts[axis], lanes=True)
     places[long] += places[vector_axis] * lanes
-    store_all(emitter, kernel.stores, Rewriter(places), at.live)
+    stores, place = kernel.stores, Rewriter(places)
+    run = lanes * size(short).factor
+    is_run = stride(store.offset, long) is size(short) and store.mask is TRUE
+    width = math.gcd(run, VECTOR_BYTES // store.tensor.itemsize)
+    if is_run and COALESCES and run > width and not kernel.overwritten and store.onto is None:
+        # A thread's run is several vectors, which a warp would store with gaps between them.
+        first = {**dict.fromkeys(short, ZERO), long: vector_axis * lanes}
+        start = substitute(store.offset, first)
+        cell = (turn * THREADS + thread - block * unroll * THREADS) * run
+        held = emitter.shared(unroll * THREADS * run, store.tensor.dtype)
+        emitter.store(held, cell + place(store.offset - start), place(store.value))
+        emitter.line("__syncthreads();")
+        vector = emitter.unroll("v", unroll * run // width) * THREADS + thread
+        lane = emitter.unroll("lane", width, lanes=True)
+        owner = position(block * unroll * THREADS + vector // (run // width), ZERO, 1, size(outer))
+        offset = substitute(start, spread(owner.index, outer)) + vector % (run // width) * width
+        emitter.store(store.tensor, offset + lane, load(held, [vector * width + lane]), owner.live)
+        stores = stores[1:]
+    store_all(emitter, stores, place, at.live)
     schedule = f"interleaving {unroll} x {size(short).factor} x {lanes} elements a thread"
     return Launch(schedule, emitter.parameters, emitter.lines, blocks, THREADS)
 

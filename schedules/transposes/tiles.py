@@ -1,12 +1,12 @@
 """Transposes through shared memory, for extents that are not whole vectors.
 
-Each warp still moves one run of memory at a time, however narrow its threads' accesses are.
+Narrow loads cost little while each warp reads one run of memory. Stores that split sectors cost
+more, so each row of a tile starts where that row of the result reaches a vector's boundary.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 from dataclasses import replace
 
 from relax_fuse.emit.emitter import Emitter
@@ -14,91 +14,147 @@ from relax_fuse.emit.launch import Launch
 from relax_fuse.emit.spelling import Parameters
 from relax_fuse.emit.stores import operands, store_all
 from relax_fuse.emit.tiling import position
-from relax_fuse.ir.axes import size, spread, stride
+from relax_fuse.ir.axes import power_of_two_at_most, size, spread, stride
 from relax_fuse.ir.conditions import all_of
 from relax_fuse.ir.index import ONE, ZERO, Index, Var, as_index, ceil_div
 from relax_fuse.ir.node import Rewriter, substitute
-from relax_fuse.ir.value import Load, Tensor, Value, load
+from relax_fuse.ir.value import Load, Tensor, Value, less, load
 
 from .crossing import Crossing
 
-THREADS = 256
-#: A tile's sides, along the loads and along the stores.
-READ_SIDE, WRITTEN_SIDE = 64, 64
-#: From this width on both sides, threads do better to turn squares on their own.
-FEWEST_LANES = 4
+THREADS = 128
+#: A tile's elements, and its side along the stores.
+AREA, WRITTEN_SIDE = 4096, 128
+#: A shorter row does not repay treating its ends apart.
+SHORTEST_SKEWED = 128
 _MOST_BYTES = 40 << 10
 _BANK_BYTES = 4
 
 
 def through_tile(crossing: Crossing) -> Launch | None:
-    kernel, written, read = crossing.kernel, crossing.written, crossing.read
-    lanes = {axis: crossing.lanes(axis.extent) for axis in (read, written)}
-    if min(lanes.values()) >= min(FEWEST_LANES, crossing.lanes(ZERO)) or kernel.overwritten:
+    """None where threads do better to turn squares of their own, or a tile would not fit."""
+    lanes = (crossing.lanes(axis.extent) for axis in (crossing.read, crossing.written))
+    if min(lanes) == crossing.lanes(ZERO) or crossing.kernel.overwritten:
         return None
-    early = [store for store in kernel.stores if stride(store.offset, read) is ONE]
-    late = [store for store in kernel.stores if store not in early]
-    parts = operands([store.value for store in late], lambda _: False)
-    turned = [
-        x
-        for x in parts
-        if isinstance(x, Load) and written in x.free and stride(x.offset, read) is ONE
-    ]
-    sides = {
-        axis: _side(axis.extent, most, lanes[axis])
-        for axis, most in ((read, READ_SIDE), (written, WRITTEN_SIDE))
-    }
-    area = sides[read] * sides[written]
-    taken = sum(_pitch(sides[read], x.tensor) * x.tensor.itemsize for x in turned) * sides[written]
-    if not (turned or early) or taken > _MOST_BYTES or area < THREADS:
-        return None
+    tile = _Tile(crossing)
+    return tile.launch() if tile.is_worthwhile else None
 
-    emitter = Emitter(Parameters(kernel.outputs))
-    tiles = {axis: Var("tile", ceil_div(axis.extent, side)) for axis, side in sides.items()}
-    grid = [*crossing.others, *tiles.values()]
-    block, thread = emitter.place(size(grid), THREADS)
-    corner = spread(block, grid)
 
-    def walk(along: Var, across: Var, name: str) -> tuple[dict[Var, Index], Rewriter, Value, Value]:
-        """A thread's places in the tile and in the kernel, and whether it is within each."""
-        width, vectors = lanes[along], sides[along] // lanes[along]
-        turn = emitter.unroll(f"{name}_turn", math.ceil(area / width / THREADS))
-        lane = emitter.unroll(f"{name}_lane", width, lanes=True)
-        at = position(turn * THREADS + thread, ZERO, 1, as_index(area // width))
-        row, vector = at.index // vectors, at.index % vectors
-        x = position(corner[tiles[along]] * vectors + vector, lane, width, along.extent)
-        y = position(corner[tiles[across]] * sides[across] + row, ZERO, 1, across.extent)
-        place = Rewriter({**corner, along: x.index, across: y.index})
-        inside = {along: vector * width + lane, across: row}
-        return inside, place, at.live, all_of([at.live, x.live, y.live])
+class _Tile:
+    """Its rows run along the loads. Stores that do so too are made as it is filled."""
 
-    def cell(use: Load, inside: Mapping[Var, Index]) -> Index:
-        return inside[written] * _pitch(sides[read], use.tensor) + inside[read]
+    def __init__(self, crossing: Crossing) -> None:
+        kernel, written, read = crossing.kernel, crossing.written, crossing.read
+        self._crossing, self._read, self._written = crossing, read, written
+        self._early = [x for x in kernel.stores if stride(x.offset, read) is ONE]
+        self._late = [x for x in kernel.stores if x not in self._early]
+        self._operands = operands([store.value for store in self._late], lambda _: False)
+        loads = (x for x in self._operands if isinstance(x, Load) and written in x.free)
+        self._turned = [use for use in loads if stride(use.offset, read) is ONE]
 
-    inside, place, is_in_tile, live = walk(read, written, "read")
-    emitter.compute(*map(place, turned))
-    held = {}
-    for use in turned:
-        held[use] = emitter.shared(sides[written] * _pitch(sides[read], use.tensor), use.dtype)
-        emitter.store(held[use], cell(use, inside), place(use), is_in_tile)
-    store_all(emitter, early, place, live)
-    emitter.line("__syncthreads();")
+        self._start = kernel.stores[0].offset - written
+        self._lanes, self._middle, self._skew = crossing.lanes(written.extent), written.extent, 0
+        if written.extent.lo >= SHORTEST_SKEWED and not self._early:
+            self._lanes = lanes = crossing.lanes(ZERO)
+            self._skew = lanes - math.gcd(self._start.factor, lanes)
+            # So much of each row of the result is whole vectors, wherever it starts.
+            self._middle = (written.extent - self._skew) // lanes * lanes
+        self._height = _side(self._middle, WRITTEN_SIDE, self._lanes)
+        widest = power_of_two_at_most(1.5 * AREA / self._height)
+        self._width = _side(read.extent, widest, crossing.lanes(read.extent))
+        self._rows = self._height + self._skew
 
-    inside, place, _, live = walk(written, read, "write")
-    swapped = {x: load(held[x], [cell(x, inside)]) if x in held else x for x in parts}
-    store_all(emitter, [replace(x, value=substitute(x.value, swapped)) for x in late], place, live)
-    schedule = f"transposing tiles of {sides[written]} x {sides[read]} in shared memory"
-    return Launch(schedule, emitter.parameters, emitter.lines, size(grid), THREADS)
+    @property
+    def is_worthwhile(self) -> bool:
+        taken = sum(self._rows * self._pitch(x.tensor) * x.tensor.itemsize for x in self._turned)
+        is_used = bool(self._turned or self._early) and self._width * self._height >= THREADS
+        return is_used and taken <= _MOST_BYTES
+
+    def launch(self) -> Launch:
+        self._emitter = emitter = Emitter(Parameters(self._crossing.kernel.outputs))
+        across = Var("tile", ceil_div(self._read.extent, self._width))
+        down = Var("tile", ceil_div(self._middle, self._height))
+        grid = [*self._crossing.others, across, down]
+        block, self._thread = emitter.place(size(grid), THREADS)
+        self._outer = spread(block, grid)
+        self._across, self._down = self._outer[across], self._outer[down]
+        held = self._fill()
+        emitter.line("__syncthreads();")
+        self._drain(held)
+        if ends := (self._written.extent - self._middle).constant:
+            self._store_ends(ends)
+        schedule = f"transposing tiles of {self._height} x {self._width} in shared memory"
+        return Launch(schedule, emitter.parameters, emitter.lines, size(grid), THREADS)
+
+    def _pitch(self, tensor: Tensor) -> int:
+        """An odd number of words, so that a column lies in different banks."""
+        per_word = max(_BANK_BYTES // tensor.itemsize, 1)
+        return (math.ceil(self._width / per_word) | 1) * per_word
+
+    def _walk(self, name: str, lines: int, each: int) -> tuple[Index, Index, Value]:
+        """Deals out `lines` of `each` items. Gives the line, the item, and whether there is one."""
+        turn = self._emitter.unroll(name, math.ceil(lines * each / THREADS))
+        at = position(turn * THREADS + self._thread, ZERO, 1, as_index(lines * each))
+        return at.index // each, at.index % each, at.live
+
+    def _column(self, column: Index) -> tuple[dict[Var, Index], Value]:
+        """Every axis but the written one, and whether the kernel has this column of the tile."""
+        at = position(self._across * self._width + column, ZERO, 1, self._read.extent)
+        return {**self._outer, self._read: at.index}, at.live
+
+    def _fill(self) -> dict[Value, Tensor]:
+        emitter, lanes = self._emitter, self._crossing.lanes(self._read.extent)
+        vectors = self._width // lanes
+        row, vector, is_inside = self._walk("fill", self._rows, vectors)
+        lane = emitter.unroll("read_lane", lanes, lanes=True)
+        x = position(self._across * vectors + vector, lane, lanes, self._read.extent)
+        y = position(self._down * self._height + row, ZERO, 1, self._written.extent)
+        place = Rewriter({**self._outer, self._read: x.index, self._written: y.index})
+        emitter.compute(*map(place, self._turned))
+        held: dict[Value, Tensor] = {}
+        for use in self._turned:
+            pitch = self._pitch(use.tensor)
+            held[use] = emitter.shared(self._rows * pitch, use.dtype)
+            emitter.store(held[use], row * pitch + vector * lanes + lane, place(use), is_inside)
+        store_all(emitter, self._early, place, all_of([is_inside, x.live, y.live]))
+        return held
+
+    def _drain(self, held: dict[Value, Tensor]) -> None:
+        emitter, lanes, vectors = self._emitter, self._lanes, self._height // self._lanes
+        column, vector, is_inside = self._walk("drain", self._width, vectors)
+        lane = emitter.unroll("write_lane", lanes, lanes=True)
+        places, has_column = self._column(column)
+        at = position(self._down * vectors + vector, lane, lanes, self._middle)
+        row, places[self._written] = vector * lanes + lane, at.index
+        if self._skew:
+            # One number twice: the first form has a range, and the second cancels in an address.
+            start = substitute(self._start, places)
+            row += self._head(start)
+            places[self._written] += ceil_div(start, lanes) * lanes - start
+        cells = {x: load(tile, [row * self._pitch(tile) + column]) for x, tile in held.items()}
+        turn = Rewriter({x: cells.get(x, x) for x in self._operands})
+        stores = [replace(store, value=turn(store.value)) for store in self._late]
+        store_all(emitter, stores, Rewriter(places), all_of([is_inside, has_column, at.live]))
+
+    def _head(self, start: Index) -> Index:
+        """The elements before the first whole vector of a row."""
+        return (start % self._lanes * -1 + self._lanes) % self._lanes
+
+    def _store_ends(self, ends: int) -> None:
+        """What lies either side of each row's vectors goes straight from the loads."""
+        emitter, is_first = self._emitter, less(self._down, ONE)
+        column, end, is_inside = self._walk("end", self._width, ends)
+        places, has_column = self._column(column)
+        head = self._head(substitute(self._start, places)) if self._skew else ZERO
+        places[self._written] = (head + self._middle + end) % self._written.extent
+        emitter.compute(is_first)
+        with emitter.block(f"if ({emitter.text(is_first)}) {{"):
+            live = all_of([is_first, is_inside, has_column])
+            store_all(emitter, self._late, Rewriter(places), live)
 
 
 def _side(extent: Index, most: int, lanes: int) -> int:
     """A short axis is cut into equal parts, since a last tile may otherwise be nearly empty."""
-    if extent.constant is None or extent.constant > 4 * most:
+    if not extent.constant or extent.constant > 4 * most:
         return most
     return math.ceil(extent.constant / max(round(extent.constant / most), 1) / lanes) * lanes
-
-
-def _pitch(side: int, tensor: Tensor) -> int:
-    """An odd number of words, so that a column lies in different banks."""
-    per_word = max(_BANK_BYTES // tensor.itemsize, 1)
-    return (math.ceil(side / per_word) | 1) * per_word

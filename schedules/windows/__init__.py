@@ -26,12 +26,10 @@ from relax_fuse.kinds.kernel import Kernel
 from relax_fuse.target.hardware import VECTOR_BYTES
 from relax_fuse.target.options import Options
 
-from .patches import Patch, Patches
+from .patches import CHANNEL_BYTES, Patch, Patches
 from .slides import Slide, Window, find_windows
 
 THREADS = 128
-#: What a block reads of each pixel, where it keeps its channels' weights in shared memory.
-CHANNEL_BYTES = 128
 _MOST_STAGED_BYTES = 32 << 10
 
 
@@ -43,22 +41,26 @@ def schedule_windows(kernel: Kernel, options: Options) -> Launch | None:
     kernel, windows = found
     patches = Patches(kernel, windows[0], options.hardware)
     ranked = patches.ranked()
-    return _PatchWriter(kernel, windows, ranked[0], patches.read).launch() if ranked else None
+    return _PatchWriter(kernel, windows, ranked[0], patches).launch() if ranked else None
 
 
 class _PatchWriter:
-    def __init__(self, kernel: Kernel, windows: Sequence[Window], patch: Patch, read: Var) -> None:
+    def __init__(
+        self, kernel: Kernel, windows: Sequence[Window], patch: Patch, among: Patches
+    ) -> None:
+        read, written = among.read, among.written
         self._kernel, self._windows, self._patch, self._read = kernel, windows, patch, read
         self._emitter = emitter = Emitter(Parameters(kernel.outputs))
         self._names = 0
-        axes = sorted(kernel.axes, key=lambda axis: axis is read)
+        axes = sorted(kernel.axes, key=lambda axis: (axis is read, axis is written))
         tiles = [Var("patch", ceil_div(axis.extent, patch.sides[axis])) for axis in axes]
         self._across = self._threads_across(tiles[-1].extent)
         self._staged = self._scattered_weights()
-        places, is_live = self._deal_by_channels(tiles) if self._staged else self._deal(tiles)
+        deal = self._deal_by_channels if self._staged or written is not read else self._deal
+        places, is_live = deal(tiles)
         self._patch_at = {axis: places[tile] for axis, tile in zip(axes, tiles, strict=True)}
         # Values pair up along the variable unrolled last, which should be the contiguous one.
-        axes.sort(key=lambda axis: stride(kernel.stores[0].offset, axis) is ONE)
+        axes.sort(key=lambda axis: axis is written)
         self._lanes = {
             x: Lanes.unroll(emitter, patch.sides[x], x.extent, self._name()) for x in axes
         }
@@ -92,7 +94,8 @@ class _PatchWriter:
         return spread(at.index, tiles), at.live
 
     def _deal_by_channels(self, tiles: Sequence[Var]) -> tuple[dict[Var, Index], Value]:
-        """A block takes few channels of many pixels, so that it has few weights to fetch."""
+        """A block takes few channels of many pixels, so that it has few weights to fetch, and a
+        warp stores whole sectors even where it reads along the one and writes along the other."""
         (*pixels, channels), across, down = tiles, self._across, THREADS // self._across
         groups = ceil_div(channels.extent, across)
         self._blocks = ceil_div(size(pixels), down) * groups

@@ -25,11 +25,15 @@ MOST_INSTRUCTIONS = 2000
 _MOST_RESULTS = 64
 #: Finding a thread's place, and a load's address and mask.
 _SETUP_INSTRUCTIONS, _LOAD_INSTRUCTIONS = 60, 3
-#: In instructions: a warp's load from one cache line, and its store to one sector.
-_LINE_COST, _SECTOR_COST = 4, 3
+#: In instructions, as fitted on an H100: a warp's load from a line, and its store to a sector.
+_LINE_COST, _SECTOR_COST = 3, 14
 _LINE_BYTES, _SECTOR_BYTES = 128, 32
+#: Waiting for a round's loads, and the share by which each register slows a thread.
+_ROUND_COST, _REGISTER_COST = 400, 0.0025
+#: What a block reads of each pixel, where it takes few channels of many pixels.
+CHANNEL_BYTES = 128
 #: An SM is busy with this many warps. A launch hides so many of a thread's instructions.
-_BUSY_WARPS, _HIDDEN_INSTRUCTIONS = 16, 300
+_BUSY_WARPS, _HIDDEN_INSTRUCTIONS = 16, 800
 
 
 @dataclass(frozen=True)
@@ -59,9 +63,9 @@ class Patches:
     def __init__(self, kernel: Kernel, window: Window, hardware: Hardware) -> None:
         self._kernel, self._window, self._hardware = kernel, window, hardware
         axes, self._store = kernel.axes, kernel.stores[0]
-        self._written = next((x for x in axes if stride(self._store.offset, x) is ONE), axes[-1])
+        self.written = next((x for x in axes if stride(self._store.offset, x) is ONE), axes[-1])
         #: The axis along which neighbouring threads lie.
-        self.read = window.contiguous(axes) or self._written
+        self.read = window.contiguous(axes) or self.written
         self._weights = [x for x in operands([window.term], self._is_weight) if self._is_weight(x)]
         self._producer = len(find(Op, [window.term])) - len(find(Op, self._weights))
         self._producer -= len(find(Op, [window.source])) + len(self._weights)
@@ -83,7 +87,7 @@ class Patches:
         window = self._window
         # The outputs of a group share all of their inputs.
         alike = [x for x in window.term.free - window.source.free if x.extent.hi <= SLIM_COLUMNS]
-        wanted = {self.read, self._written, *(x.axis for x in window.slides[-2:]), *alike}
+        wanted = {self.read, self.written, *(x.axis for x in window.slides[-2:]), *alike}
         axes = [axis for axis in self._kernel.axes if axis in wanted]
         lengths = [int(tap.extent.hi) for tap in reversed(window.taps)]
         single = dict.fromkeys(self._kernel.axes, 1)
@@ -123,16 +127,18 @@ class Patches:
         weight_loads = weights / (1 if slide else min(sides[self.read], 4))
         rounds = window.reduction.axis.extent.hi * results / terms
 
-        side, stored = sides[self._written], self._store.tensor.itemsize
-        stores = results / math.gcd(side, self._written.extent.factor, VECTOR_BYTES // stored)
-        apart = side * stored if self._written is self.read else _SECTOR_BYTES
-        sectors = stores * warp * min(apart / _SECTOR_BYTES, 1)
+        side, stored = sides[self.written], self._store.tensor.itemsize
+        stores = results / math.gcd(side, self.written.extent.factor, VECTOR_BYTES // stored)
+        in_line = warp if self.written is self.read else warp * step * itemsize / CHANNEL_BYTES
+        sectors = stores * warp * min(max(side * stored / _SECTOR_BYTES, 1 / in_line), 1)
 
         issued = rounds * (arithmetic + loads * _LOAD_INSTRUCTIONS + 2 * weight_loads)
         issued += _SETUP_INSTRUCTIONS + results * self._epilogue + stores * _LOAD_INSTRUCTIONS
-        waited = rounds * (lines + weight_loads) * _LINE_COST + sectors * _SECTOR_COST
+        waited = (
+            rounds * ((lines + weight_loads) * _LINE_COST + _ROUND_COST) + sectors * _SECTOR_COST
+        )
         # Few warps fit beside a large patch, and then less of the one hides behind the other.
-        each = math.hypot(issued, waited) * (1 + registers / (4 * MOST_REGISTERS))
+        each = math.hypot(issued, waited) * (1 + registers * _REGISTER_COST)
         threads = math.prod(math.ceil(self._counts[axis] / n) for axis, n in sides.items())
         warps = max(threads, 1) / warp / self._hardware.sm_count
         return max(each * warps, (each - _HIDDEN_INSTRUCTIONS) * _BUSY_WARPS)

@@ -12,12 +12,16 @@ PERMUTATIONS = {
     "aligned": ((72, 136), "float16", [1, 0], SQUARES),
     "many small": ((5, 24, 32), "float16", [0, 2, 1], SQUARES),
     "odd": ((259, 67), "float16", [1, 0], TILES),
+    "even": ((2, 140, 24), "float16", [0, 2, 1], TILES),
+    "long and odd": ((531, 19), "float32", [1, 0], TILES),
     "one side odd": ((2, 24, 7, 7), "float16", [0, 2, 3, 1], TILES),
     "batched": ((3, 33, 70), "float32", [0, 2, 1], TILES),
     "bytes": ((37, 261), "int8", [1, 0], TILES),
     "symbolic": (("n", "m"), "float16", [1, 0], TILES),
     "to pixels": ((2, 3, 6, 12), "float16", [0, 2, 3, 1], INTERLEAVED),
     "to planes": (("n", 5, 7, 3), "float32", [0, 3, 1, 2], INTERLEAVED),
+    "to odd pixels": ((3, 3, 7, 9), "float32", [0, 2, 3, 1], INTERLEAVED),
+    "filters back": ((5, 3, 3, 32), "float16", [0, 3, 1, 2], INTERLEAVED),
     "filters": ((5, 32, 3, 3), "float16", [0, 2, 3, 1], INTERLEAVED),
     "pixel shuffle": ((3, 2, 2, 5, 8), "float16", [0, 3, 1, 4, 2], INTERLEAVED),
     "pixel unshuffle": ((3, 5, 2, 8, 2), "float16", [0, 2, 4, 1, 3], INTERLEAVED),
@@ -45,11 +49,12 @@ def test_three_channels_are_padded_as_they_are_interleaved(device):
     assert INTERLEAVED in schedule_of(module(build, ((2, 3, 6, 10), "float16")), device)
 
 
-def test_a_tile_takes_gathers_and_operands_of_both_layouts(device):
+@pytest.mark.parametrize("rows", [35, 135])
+def test_a_tile_takes_gathers_and_operands_of_both_layouts(device, rows):
     def build(table, ids, scale, other):
         return op.permute_dims(op.take(table, ids, axis=0) * scale) + other
 
-    specs = ((50, 67), "float16"), ((35,), "int64"), ((67,), "float16"), ((67, 35), "float16")
+    specs = ((50, 67), "float16"), ((rows,), "int64"), ((67,), "float16"), ((67, rows), "float16")
     assert TILES in schedule_of(module(build, *specs), device)
 
 
