@@ -65,7 +65,8 @@ def _is_large_product(stage: Stage) -> bool:
 class _Layouts:
     def __init__(self, stages: Sequence[Stage], needed: Collection[Tensor]) -> None:
         self.last_axes: dict[Tensor, int] = {}
-        self.copies: dict[_Place, Tensor] = {}
+        #: By the axis that is last in each, and its width there.
+        self.copies: dict[tuple[Tensor, int, Index], Tensor] = {}
         self._paddings: dict[Tensor, Stage] = {}
         for stage in filter(_is_padding, stages):
             self._paddings[stage.tensor] = self._with_paddings(stage)
@@ -131,20 +132,20 @@ class _Layouts:
         is_in_order = channel is digits[-1] and all(map(_is_last, places))
         if is_in_order or (is_ragged and not is_whole_axis):
             return [stage]
-        new_stages, copied = [], set()
+        new_stages, copied = [], {}
         for tensor, axis in places:
             if is_ragged or not (_is_last((tensor, axis)) or self._move((tensor, axis))):
-                if (tensor, axis) not in self.copies:
-                    width = padded.extent if is_ragged else tensor.shape[axis]
+                width = padded.extent if is_ragged else tensor.shape[axis]
+                if (tensor, axis, width) not in self.copies:
                     new_stages.append(copy := _copy(tensor, axis, width, stage))
-                    self.copies[tensor, axis] = copy.tensor
-                copied.add((tensor, axis))
+                    self.copies[tensor, axis, width] = copy.tensor
+                copied[tensor, axis] = self.copies[tensor, axis, width]
 
         def from_copies(node: Node) -> Node:
             if isinstance(node, Load):
                 for axis, index in enumerate(node.indices):
                     if padded in index.free and (node.tensor, axis) in copied:
-                        copy = self.copies[node.tensor, axis]
+                        copy = copied[node.tensor, axis]
                         return load(copy, _moved(node.indices, axis), node.mask)
             return node
 

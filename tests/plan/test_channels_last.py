@@ -3,7 +3,7 @@
 import pytest
 import tvm
 from support.graphs import bind, module
-from support.layers import nn, op
+from support.layers import cut, nn, op
 from support.targets import target_for
 from tvm import relax
 
@@ -40,6 +40,15 @@ def fused(mod, device, arch="sm_90a"):
 )
 def test_operands_from_outside_are_copied_with_channels_last(device, convolve, data, weights):
     assert fused(module(convolve, f16(*data), f16(*weights)), device)[-1] == "gemm"
+
+
+def test_a_copy_that_is_not_padded_does_not_stand_for_one_that_is(device):
+    def build(x, of_some, of_all):
+        return bind(nn.conv2d(cut(x, 1, 0, 8), of_some)), nn.conv2d(x, of_all)
+
+    assert_fused(
+        module(build, f16(1, 12, 7, 7), f16(24, 8, 3, 3), f16(24, 12, 3, 3)), device=device
+    )
 
 
 def block(x, first, second, third, scale=1.0):
