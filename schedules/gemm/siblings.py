@@ -9,7 +9,7 @@ from relax_fuse.emit.launch import Launch, when
 from relax_fuse.ir.index import Axis, Role, as_index, exact_quotient
 from relax_fuse.ir.node import find
 from relax_fuse.ir.value import less
-from relax_fuse.kinds.gemm import GemmKernel
+from relax_fuse.kinds.gemm import GemmKernel, is_operand
 from relax_fuse.kinds.kernel import Kernel
 from relax_fuse.kinds.siblings import SiblingKernel
 from relax_fuse.target.options import Options
@@ -32,19 +32,31 @@ def can_share_launch(
     if any(store.onto is not None for member in members for store in member.stores):
         return False
     problems = [read_problem(member, options) for member in members]
-    ends = row_ranges(problems, options)
     if prologue:
-        return any(_fits(prologue, members[0], rows) for rows in ends)
-    return bool(ends) or can_share_tiles(problems, options)
+        # Pieces are reduced by a later launch, which cannot see what each block has made.
+        is_wanted_later = any(
+            use.tensor in prologue.outputs and not is_operand(use)
+            for member in members
+            for use in (member.loads if member.reduces_pieces else ())
+        )
+        return not is_wanted_later and bool(_held_rows(prologue, problems, options))
+    return bool(row_ranges(problems, options)) or can_share_tiles(problems, options)
 
 
-def _fits(prologue: Kernel, member: GemmKernel, rows: int) -> bool:
+def _held_rows(prologue: Kernel, problems: Sequence[Problem], options: Options) -> int:
+    """The largest M for which each block makes the left operand. The sums need room beside it."""
+    room = options.hardware.shared_bytes // 2 // prologue.outputs[0].itemsize
+    largest, ends = min(_LARGEST_PROLOGUE, room), row_ranges(problems, options)
+    return max((x for x in ends if _fits(prologue, problems[0].kernel, x, largest)), default=0)
+
+
+def _fits(prologue: Kernel, member: GemmKernel, rows: int, largest: int) -> bool:
     (row,), (result,) = prologue.axes, prologue.outputs
     columns = [x.extent for x in find(Axis, prologue.roots) if x.role is Role.COLUMN]
     lengths = [
         x.constant if x else None for x in (*columns, exact_quotient(result.size, row.extent))
     ]
-    is_small = all(length and rows * length <= _LARGEST_PROLOGUE for length in lengths)
+    is_small = all(length and rows * length <= largest for length in lengths)
     return row.extent is member.axes[1].extent and is_small and rows <= 16 and result.itemsize <= 4
 
 
@@ -52,7 +64,7 @@ def schedule_siblings(kernel: SiblingKernel, options: Options) -> list[Launch]:
     problems = [read_problem(member, options) for member in kernel.members]
     ends, rows = row_ranges(problems, options), problems[0].extents[1]
     prologue = kernel.prologue
-    held = max((x for x in ends if prologue and _fits(prologue, kernel.members[0], x)), default=0)
+    held = _held_rows(prologue, problems, options) if prologue else 0
 
     def thin(members: Sequence[Problem], most: int) -> Launch:
         ahead = prologue if most <= held else None

@@ -209,7 +209,8 @@ def _for_a_warp(problem: Problem, rows: int) -> ThinTiling:
         teams = 2 if rows <= 2 or not on_tensor_cores else 4 if rows <= 8 else 8
         lanes = int(min(VECTOR_BYTES / size, _MOST_TERMS_IN_A_VECTOR))
         own = (8 if _is_packed(problem) else 2 if teams == 8 and parts == 1 else 4) // parts
-    lanes = max(lanes, 4)
+    # An instruction takes two words of terms from each thread.
+    lanes = max(lanes, 4, 8 // dtypes.itemsize(problem.dtype))
     per_group = teams if on_tensor_cores else 1
     groups = min(math.ceil(rows / per_group), 4 if on_tensor_cores else 8)
     return _with_vectors(problem, ThinTiling(teams, own, groups, per_group, 1, lanes))

@@ -11,7 +11,7 @@ from tvm import relax
 
 import relax_fuse
 from relax_fuse import runner
-from relax_fuse.plan import function
+from relax_fuse.plan import function, pieces
 from relax_fuse.testing import assert_fused
 
 H100 = "nvidia/nvidia-h100"
@@ -55,6 +55,14 @@ def test_other_types_are_exact(device, dtype, out_dtype, loop):
 
     mod = module(build, ((11, 300), dtype), ((20, 300), dtype))
     assert only_schedule(mod, device).startswith(f"thin {loop}")
+
+
+def test_int8_weights_that_are_stored_wider(device):
+    def build(x, w):
+        return op.matmul(x, op.permute_dims(op.astype(w, "int8")), "int32")
+
+    mod = module(build, ((12, 24), "int8"), ((40, 24), "int32"))
+    assert only_schedule(mod, device).startswith("thin mma.sync")
 
 
 @pytest.mark.parametrize(("rows", "along_k"), [(40, True), (3, False)])
@@ -181,6 +189,25 @@ def test_siblings_of_a_symbolic_m_run_at_any(device):
 def test_what_cannot_be_one_launch_stays_apart(build, kinds):
     mod = module(build, f16(12, 64), f16(64), f16(40, 64), f16(40, 64))
     assert [kernel.kind for kernel in relax_fuse.explain(mod, H100).kernels] == kinds
+
+
+@pytest.mark.parametrize(("arch", "kinds"), [("sm_80", ["gemm"]), ("sm_75", ["row", "gemm"])])
+def test_a_norm_is_made_in_each_block_only_where_shared_memory_holds_it(arch, kinds):
+    specs = ((shape, "float32") for shape in [(4, 4096), (4096,), (8, 4096)])
+    mod = module(lambda x, gain, w: linear(nn.rms_norm(x, gain, -1), w), *specs)
+    report = relax_fuse.explain(mod, target_for(arch, "emulator"))
+    assert [kernel.kind for kernel in report.kernels] == kinds
+
+
+def test_a_norm_that_a_later_launch_reads_is_stored(monkeypatch, device):
+    def build(x, gain, w):
+        n = bind(nn.rms_norm(x, gain, -1))
+        return op.max(op.multiply(linear(n, w), cut(n, 1, 0, 1)), -1)
+
+    monkeypatch.setattr(pieces, "CACHED_ELEMENTS_PER_SM", 1)
+    inputs = [uniform(*shape, dtype="f2") for shape in [(3, 64), (64,), (200, 64)]]
+    report = assert_fused(module(build, f16("m", 64), *inputs[1:]), inputs, device=device)
+    assert any("reduced in pieces" in kernel.schedules for kernel in report.kernels)
 
 
 def chain(x, first, second):
