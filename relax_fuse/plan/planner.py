@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from relax_fuse.ir import verifier
+from relax_fuse.ir import dtypes, verifier
 from relax_fuse.ir.axes import estimate, size
 from relax_fuse.ir.stage import Stage
 from relax_fuse.ir.value import Tensor
@@ -31,7 +31,14 @@ from .overwrites import Overwrites, readers_first
 from .padding import mark_padding
 from .pieces import only_reduced, reduce_in_pieces
 from .policy import Policy
-from .reductions import epilogue_ends, joins_within_products, normalised, readers_of, row_statistics
+from .reductions import (
+    epilogue_ends,
+    joins_within_products,
+    normalised,
+    readers_of,
+    row_statistics,
+    thin_origins,
+)
 from .refusal import Refusal
 from .scatter_add import join_scatter_adds
 from .split import split_long_reductions
@@ -123,7 +130,8 @@ class _Planner:
         self._statistics = row_statistics([s for s in stages if s.tensor not in apart])
         norms = normalised(stages, self._statistics)
         self._policy = Policy(chain_costs(stages, needed), ends, norms, abilities)
-        self._joins = joins_within_products(stages, abilities.thin_rows)
+        self._origins = thin_origins(stages, abilities.thin_rows)
+        self._joins = joins_within_products(stages, self._origins)
         self._groups: dict[Group, None] = {}
         self._users: dict[Tensor, dict[Group, None]] = {}
         self._merged_into: dict[Group, Group] = {}
@@ -235,12 +243,21 @@ class _Planner:
         mapping = host.kind.alignment(host, guest, tensor)
         if mapping is None or self._policy.is_full(host) or self._policy.is_full(guest):
             return False
+        if self._share_only_positions(host, guest, tensor):
+            return False
         if self._reach([host], guest) or self._reach([guest], host):
             return False
         host.absorb(guest, mapping)
         self._merged_into[guest] = host
         del self._groups[guest]
         return True
+
+    def _share_only_positions(self, host: Group, guest: Group, tensor: Tensor) -> bool:
+        """As the writes of keys and of values do. Apart, each is its own product's epilogue."""
+        if tensor.dtype not in dtypes.INTEGERS or tensor.size is size(guest.axes):
+            return False
+        ours, theirs = ({self._origins.get(x) for x in g.uses} - {None} for g in (host, guest))
+        return bool(ours and theirs) and ours.isdisjoint(theirs)
 
     def _current(self, group: Group) -> Group:
         while group in self._merged_into:

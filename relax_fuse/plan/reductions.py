@@ -45,22 +45,28 @@ def normalised(stages: Sequence[Stage], statistics: Collection[Tensor]) -> set[T
     return found
 
 
-def joins_within_products(stages: Sequence[Stage], most_rows: int) -> set[Tensor]:
-    """Concatenations of parts of one product of few rows, such as a rotary embedding makes.
-
-    With those parts side by side in a thread, they are a pair of products and its epilogue.
-    """
+def thin_origins(stages: Sequence[Stage], most_rows: int) -> dict[Tensor, Tensor]:
+    """The tensors that follow from just one product of few rows, each with that product."""
     origins: dict[Tensor, Tensor] = {}
-    joins = set()
     for stage in stages:
         if stage.reduction:
             if _has_few_rows(stage.reduction, most_rows):
                 origins[stage.tensor] = stage.tensor
         elif len(found := {origins[x.tensor] for x in stage.loads if x.tensor in origins}) == 1:
             origins[stage.tensor] = found.pop()
-            parts = [use for use in stage.loads if use.mask.free]
-            if len(parts) == 2 and all(use.tensor in origins for use in parts):
-                joins.add(stage.tensor)
+    return origins
+
+
+def joins_within_products(stages: Sequence[Stage], origins: Collection[Tensor]) -> set[Tensor]:
+    """Concatenations of parts of one product of few rows, such as a rotary embedding makes.
+
+    With those parts side by side in a thread, they are a pair of products and its epilogue.
+    """
+    joins = set()
+    for stage in (x for x in stages if x.tensor in origins and not x.reduction):
+        parts = [use for use in stage.loads if use.mask.free]
+        if len(parts) == 2 and all(use.tensor in origins for use in parts):
+            joins.add(stage.tensor)
     return joins
 
 

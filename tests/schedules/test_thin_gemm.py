@@ -7,6 +7,7 @@ import pytest
 from support.graphs import bind, module, uniform
 from support.layers import cut, linear, nn, op, silu
 from support.targets import target_for
+from support.updates import put, updating
 from tvm import relax
 
 import relax_fuse
@@ -143,6 +144,22 @@ def projections(rows):
 def test_a_norm_three_products_and_their_rotations_are_one_launch(device, rows):
     schedule = only_schedule(projections(rows), device)
     assert "3 products in one launch, each block makes the left operand" in schedule
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_writes_at_a_position_that_is_computed_late_stay_in_that_launch(device, rows):
+    def build(keys, values, start, x, gain, k, v, cos, sin):
+        n = bind(nn.rms_norm(x, gain, -1))
+        k, v = (bind(op.reshape(linear(n, w), (rows, 2, 16))) for w in (k, v))
+        k, at = bind(rotated(k, cos, sin)), bind(op.add(op.arange(rows), start))
+        return put(keys, at, k), put(values, at, v)
+
+    shapes = [(rows, 96), (96,), (32, 96), (32, 96), (rows, 1, 16), (rows, 1, 16)]
+    caches = [uniform(9, 2, 16, dtype="f2", seed=seed) for seed in (0, 1)]
+    others = [uniform(*shape, dtype="f2", seed=seed) for seed, shape in enumerate(shapes)]
+    inputs = [*caches, np.array(4), *others]
+    mod = updating(build, *inputs, updates={0: 0, 1: 1})
+    assert_fused(mod, inputs, kernels=["gemm"], device=device)
 
 
 def test_a_norm_that_is_written_out_for_each_product_is_made_once():
