@@ -18,7 +18,7 @@ from ..row import schedule_row
 from . import schedule_beyond, schedule_thin_ranges
 from .hopper import can_share_tiles
 from .problem import Problem, read_problem
-from .thin import schedule_thin
+from .thin import Prologue, schedule_thin
 from .thin_tiles import row_ranges
 
 #: Every block repeats a prologue, which beats a launch of its own up to this many terms.
@@ -45,18 +45,18 @@ def can_share_launch(
 
 def _held_rows(prologue: Kernel, problems: Sequence[Problem], options: Options) -> int:
     """The largest M for which each block makes the left operand. The sums need room beside it."""
-    room = options.hardware.shared_bytes // 2 // prologue.outputs[0].itemsize
-    largest, ends = min(_LARGEST_PROLOGUE, room), row_ranges(problems, options)
-    return max((x for x in ends if _fits(prologue, problems[0].kernel, x, largest)), default=0)
+    ends = (x for x in row_ranges(problems, options) if _fits(prologue, problems[0].kernel, x))
+    room = options.hardware.shared_bytes // 2
+    return max((x for x in ends if Prologue(prologue, x).shared_bytes <= room), default=0)
 
 
-def _fits(prologue: Kernel, member: GemmKernel, rows: int, largest: int) -> bool:
+def _fits(prologue: Kernel, member: GemmKernel, rows: int) -> bool:
     (row,), (result,) = prologue.axes, prologue.outputs
     columns = [x.extent for x in find(Axis, prologue.roots) if x.role is Role.COLUMN]
     lengths = [
         x.constant if x else None for x in (*columns, exact_quotient(result.size, row.extent))
     ]
-    is_small = all(length and rows * length <= largest for length in lengths)
+    is_small = all(length and rows * length <= _LARGEST_PROLOGUE for length in lengths)
     return row.extent is member.axes[1].extent and is_small and rows <= 16 and result.itemsize <= 4
 
 

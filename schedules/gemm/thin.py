@@ -29,9 +29,12 @@ from . import thin_tiles
 from .problem import Problem
 from .thin_tiles import ThinTiling, is_on_tensor_cores, sum_dtype, weight_loads
 
+#: What a block may have without asking, and the most that a prologue's reductions take of it.
+_DEFAULT_SHARED_BYTES, _STATIC_BYTES = 48 << 10, 2 << 10
+
 
 @dataclass(frozen=True)
-class _Prologue:
+class Prologue:
     kernel: Kernel
     rows: int
 
@@ -52,7 +55,7 @@ def schedule_thin(
     """M is at most `rows`. Weights among `settled` load before the previous kernel ends."""
     hardware = options.hardware
     tilings = thin_tiles.choose(problems, rows, hardware, has_prologue=prologue is not None)
-    ahead = _Prologue(prologue, rows) if prologue else None
+    ahead = Prologue(prologue, rows) if prologue else None
     stored = [x.kernel for x in problems] + ([prologue] if prologue else [])
     emitter = Emitter(Parameters([tensor for kernel in stored for tensor in kernel.outputs]))
     counts = [_blocks(*pair) for pair in zip(problems, tilings, strict=True)]
@@ -72,6 +75,7 @@ def schedule_thin(
         *["weights load early"] * is_early,
     ]
     staged = prologue.outputs if prologue else []
+    sums = max(tiling.shared_bytes(problem) for problem, tiling in pairs)
     return Launch(
         ", ".join(notes),
         emitter.parameters,
@@ -79,8 +83,7 @@ def schedule_thin(
         block.extent,
         tilings[0].threads,
         headers=("gemm/thin.cuh",),
-        shared_bytes=max(t.shared_bytes(p) for p, t in pairs)
-        + (ahead.shared_bytes if ahead else 0),
+        shared_bytes=_with_room_for_static(ahead.shared_bytes + sums) if ahead else sums,
         blocks_per_sm=min(thin_tiles.blocks_per_sm(*pair) for pair in pairs),
         cluster=tilings[0].cluster,
         has_prologue=True,
@@ -89,6 +92,12 @@ def schedule_thin(
             {x: f"reinterpret_cast<{c_type(x.dtype)}*>(shared)" for x in staged},
         ),
     )
+
+
+def _with_room_for_static(dynamic: int) -> int:
+    """TVM lifts the limit only for a dynamic size that reaches it, but static arrays count too."""
+    is_near = _DEFAULT_SHARED_BYTES - _STATIC_BYTES < dynamic <= _DEFAULT_SHARED_BYTES
+    return _DEFAULT_SHARED_BYTES + VECTOR_BYTES if is_near else dynamic
 
 
 def _right_loads(problem: Problem) -> list[Load]:
@@ -155,7 +164,7 @@ class _Writer:
         self._first_step = place.rank * tiling.slices + place.slice
         emitter.read_once.update(x.tensor for x in weight_loads(problem) if n in x.free)
 
-    def write(self, is_early: bool, prologue: _Prologue | None, options: Options) -> None:
+    def write(self, is_early: bool, prologue: Prologue | None, options: Options) -> None:
         emitter, problem, tiling = self._emitter, self._problem, self._tiling
         kind = "TensorCoreSums" if is_on_tensor_cores(problem) else "PlainSums"
         shape = f"{tiling.teams}, {len(problem.rights) * tiling.own}, {tiling.groups}"

@@ -7,12 +7,14 @@ import pytest
 from support.graphs import bind, module, uniform
 from support.layers import cut, linear, nn, op, silu
 from support.targets import target_for
-from support.updates import put, updating
+from support.updates import kernels_of, put, updating
 from tvm import relax
 
 import relax_fuse
 from relax_fuse import runner
 from relax_fuse.plan import function, pieces
+from relax_fuse.schedules import dispatch
+from relax_fuse.target.options import make_options
 from relax_fuse.testing import assert_fused
 
 H100 = "nvidia/nvidia-h100"
@@ -210,10 +212,18 @@ def test_what_cannot_be_one_launch_stays_apart(build, kinds):
 
 @pytest.mark.parametrize(("arch", "kinds"), [("sm_80", ["gemm"]), ("sm_75", ["row", "gemm"])])
 def test_a_norm_is_made_in_each_block_only_where_shared_memory_holds_it(arch, kinds):
-    specs = ((shape, "float32") for shape in [(4, 4096), (4096,), (8, 4096)])
+    specs = ((shape, "float32") for shape in [(4, 4096), (4096,), (512, 4096)])
     mod = module(lambda x, gain, w: linear(nn.rms_norm(x, gain, -1), w), *specs)
     report = relax_fuse.explain(mod, target_for(arch, "emulator"))
     assert [kernel.kind for kernel in report.kernels] == kinds
+
+
+def test_shared_memory_just_under_the_default_limit_is_asked_for():
+    specs = ((shape, "float32") for shape in [(5, 2336), (2336,), (512, 2336)])
+    mod = module(lambda x, gain, w: linear(nn.rms_norm(x, gain, -1), w), *specs)
+    (kernel,) = kernels_of(mod, target=H100)
+    (launch,) = dispatch.schedule(kernel, make_options(H100))
+    assert launch.shared_bytes > 48 << 10
 
 
 def test_a_norm_that_a_later_launch_reads_is_stored(monkeypatch, device):
