@@ -29,11 +29,10 @@ from .crossing import Crossing
 _SQUARE_THREADS = 256
 THREADS = 128
 #: The most elements between neighbours of a long axis, for one thread to take them all.
-MOST_INTERLEAVED = 16
+_MOST_INTERLEAVED = 16
 #: What a thread should move, for enough loads to be in flight.
-ELEMENTS_PER_THREAD = 32
+_ELEMENTS_PER_THREAD = 32
 _BLOCKS_PER_SM = 8
-COALESCES = True
 
 
 def squares(crossing: Crossing) -> Launch:
@@ -89,15 +88,15 @@ def interleaving(crossing: Crossing, options: Options) -> Launch | None:
         return None
     vector_axis = Var("vector", long.extent // lanes)
     outer = [*(axis for axis in kernel.axes if axis not in (long, *short)), vector_axis]
-    wanted = ELEMENTS_PER_THREAD / (lanes * size(short).factor)
+    wanted = _ELEMENTS_PER_THREAD / (lanes * size(short).factor)
     affordable = estimate(size(outer)) / (THREADS * _BLOCKS_PER_SM * options.hardware.sm_count)
     unroll = power_of_two_at_most(min(wanted, affordable, 8))
     blocks = ceil_div(size(outer), THREADS * unroll)
 
     emitter = Emitter(Parameters(kernel.outputs))
     block, thread = emitter.place(blocks, THREADS)
-    turn = block * unroll + emitter.unroll("u", unroll)
-    at = position(turn * THREADS + thread, ZERO, 1, size(outer))
+    first, own = block * unroll * THREADS, emitter.unroll("u", unroll) * THREADS + thread
+    at = position(first + own, ZERO, 1, size(outer))
     places = spread(at.index, outer)
     counts = {axis: axis.extent.factor for axis in short} | {long: lanes}
     for number, axis in enumerate(sorted(counts, key=lambda axis: axis is crossing.written)):
@@ -105,21 +104,20 @@ def interleaving(crossing: Crossing, options: Options) -> Launch | None:
     places[long] += places[vector_axis] * lanes
     stores, place = kernel.stores, Rewriter(places)
     run = lanes * size(short).factor
-    is_run = stride(store.offset, long) is size(short) and store.mask is TRUE
     width = math.gcd(run, VECTOR_BYTES // store.tensor.itemsize)
-    if is_run and COALESCES and run > width and not kernel.overwritten and store.onto is None:
+    is_plain = store.mask is TRUE and store.onto is None and not kernel.overwritten
+    if is_plain and stride(store.offset, long) is size(short) and run > width > 1:
         # A thread's run is several vectors, which a warp would store with gaps between them.
-        first = {**dict.fromkeys(short, ZERO), long: vector_axis * lanes}
-        start = substitute(store.offset, first)
-        cell = (turn * THREADS + thread - block * unroll * THREADS) * run
+        start = substitute(store.offset, {**dict.fromkeys(short, ZERO), long: vector_axis * lanes})
         held = emitter.shared(unroll * THREADS * run, store.tensor.dtype)
-        emitter.store(held, cell + place(store.offset - start), place(store.value))
+        emitter.store(held, own * run + place(store.offset - start), place(store.value))
         emitter.line("__syncthreads();")
-        vector = emitter.unroll("v", unroll * run // width) * THREADS + thread
+        each = run // width
+        vector = emitter.unroll("v", unroll * each) * THREADS + thread
         lane = emitter.unroll("lane", width, lanes=True)
-        owner = position(block * unroll * THREADS + vector // (run // width), ZERO, 1, size(outer))
-        offset = substitute(start, spread(owner.index, outer)) + vector % (run // width) * width
-        emitter.store(store.tensor, offset + lane, load(held, [vector * width + lane]), owner.live)
+        owner = position(first + vector // each, ZERO, 1, size(outer))
+        offset = substitute(start, spread(owner.index, outer)) + vector % each * width + lane
+        emitter.store(store.tensor, offset, load(held, [vector * width + lane]), owner.live)
         stores = stores[1:]
     store_all(emitter, stores, place, at.live)
     schedule = f"interleaving {unroll} x {size(short).factor} x {lanes} elements a thread"
@@ -132,4 +130,4 @@ def _inside(long: Var, offset: Index, axes: tuple[Var, ...]) -> list[Var]:
     reach = steps.get(long, 0)
     short = [axis for axis, step in steps.items() if 0 < step < reach]
     count = size(short).constant
-    return short if count and count <= reach <= MOST_INTERLEAVED else []
+    return short if count and count <= reach <= _MOST_INTERLEAVED else []

@@ -24,9 +24,9 @@ from .crossing import Crossing
 
 THREADS = 128
 #: A tile's elements, and its side along the stores.
-AREA, WRITTEN_SIDE = 4096, 128
+_AREA, _WRITTEN_SIDE = 4096, 128
 #: A shorter row does not repay treating its ends apart.
-SHORTEST_SKEWED = 128
+_SHORTEST_SKEWED = 128
 _MOST_BYTES = 40 << 10
 _BANK_BYTES = 4
 
@@ -54,13 +54,13 @@ class _Tile:
 
         self._start = kernel.stores[0].offset - written
         self._lanes, self._middle, self._skew = crossing.lanes(written.extent), written.extent, 0
-        if written.extent.lo >= SHORTEST_SKEWED and not self._early:
+        if written.extent.lo >= _SHORTEST_SKEWED and not self._early:
             self._lanes = lanes = crossing.lanes(ZERO)
             self._skew = lanes - math.gcd(self._start.factor, lanes)
             # So much of each row of the result is whole vectors, wherever it starts.
             self._middle = (written.extent - self._skew) // lanes * lanes
-        self._height = _side(self._middle, WRITTEN_SIDE, self._lanes)
-        widest = power_of_two_at_most(1.5 * AREA / self._height)
+        self._height = _side(self._middle, _WRITTEN_SIDE, self._lanes)
+        widest = power_of_two_at_most(1.5 * _AREA / self._height)
         self._width = _side(read.extent, widest, crossing.lanes(read.extent))
         self._rows = self._height + self._skew
 

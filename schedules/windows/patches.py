@@ -19,9 +19,9 @@ from relax_fuse.target.hardware import VECTOR_BYTES, Hardware
 from .slides import SLIM_COLUMNS, Slide, Window
 
 _SIDES = (1, 2, 3, 4, 5, 6, 7, 8, 14, 16)
-MOST_REGISTERS = 160
+_MOST_REGISTERS = 160
 #: Unrolled arithmetic, which bounds the time to compile.
-MOST_INSTRUCTIONS = 2000
+_MOST_INSTRUCTIONS = 2000
 _MOST_RESULTS = 64
 #: Finding a thread's place, and a load's address and mask.
 _SETUP_INSTRUCTIONS, _LOAD_INSTRUCTIONS = 60, 3
@@ -114,7 +114,10 @@ class Patches:
         itemsize, words = window.source.tensor.itemsize, dtypes.itemsize(window.term.dtype) / 4
         registers = (results + weights) * max(words, 1) + inputs * max(itemsize / 4, 0.5)
         arithmetic = terms + inputs * self._producer
-        if registers > MOST_REGISTERS or arithmetic + results * self._epilogue > MOST_INSTRUCTIONS:
+        if (
+            registers > _MOST_REGISTERS
+            or arithmetic + results * self._epilogue > _MOST_INSTRUCTIONS
+        ):
             return 0
 
         slide, run = window.slide_of(self.read), counts[self.read]
