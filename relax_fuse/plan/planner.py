@@ -17,7 +17,7 @@ from relax_fuse.ir.axes import estimate, size
 from relax_fuse.ir.stage import Stage
 from relax_fuse.ir.value import Tensor
 from relax_fuse.kinds.gemm import GemmKernel
-from relax_fuse.kinds.kernel import Kernel
+from relax_fuse.kinds.kernel import Alignment, Kernel
 from relax_fuse.kinds.pointwise import PointwiseKernel
 
 from .abilities import Abilities
@@ -142,6 +142,7 @@ class _Planner:
         self.refusals.reverse()
         for tensor in list(self._users):
             self._merge_users(tensor, only_streamed=True)
+        self._merge_counters()
 
     def launch_order(self) -> list[Group]:
         readers = {group: self._readers_of(group) for group in self._groups}
@@ -241,9 +242,21 @@ class _Planner:
 
     def _merge(self, host: Group, guest: Group, tensor: Tensor) -> bool:
         mapping = host.kind.alignment(host, guest, tensor)
-        if mapping is None or self._policy.is_full(host) or self._policy.is_full(guest):
+        if mapping is None or self._share_only_positions(host, guest, tensor):
             return False
-        if self._share_only_positions(host, guest, tensor):
+        return self._absorb(host, guest, mapping)
+
+    def _merge_counters(self) -> None:
+        """Updates of single numbers, such as each layer's length of cache, share a launch."""
+        writers = self._overwrites.writers_of(stage.base for stage in self._stages if stage.base)
+        counters = (x for x in writers if x.kind is PointwiseKernel and not x.axes)
+        hosts: list[Group] = []
+        for guest in sorted(counters, key=lambda group: group.position):
+            if not any(self._absorb(host, guest, {}) for host in hosts[-_MERGE_CANDIDATES:]):
+                hosts.append(guest)
+
+    def _absorb(self, host: Group, guest: Group, mapping: Alignment) -> bool:
+        if self._policy.is_full(host) or self._policy.is_full(guest):
             return False
         if self._reach([host], guest) or self._reach([guest], host):
             return False

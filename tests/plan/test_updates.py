@@ -300,3 +300,16 @@ def test_state_passes_from_call_to_call_and_callers_in_the_module_keep_theirs(de
 def test_a_wrong_statement_is_refused(updates, cause):
     with pytest.raises(UsageError, match=cause):
         updating(lambda x, y: (op.abs(x), op.exp(x)), CACHE, ROWS, updates=updates)
+
+
+def test_counters_share_a_launch_unless_one_needs_anothers_old_value(device):
+    def build(first, second, third):
+        one = relax.const(1, "int64")
+        return op.add(first, one), op.multiply(second, second), op.add(third, one)
+
+    def swapping(first, second, third):
+        return op.add(second, third), op.multiply(first, third), op.negative(third)
+
+    inputs, updates = [np.array(value) for value in (3, 5, 8)], {0: 0, 1: 1, 2: 2}
+    assert_fused(updating(build, *inputs, updates=updates), inputs, kernels=1, device=device)
+    assert_fused(updating(swapping, *inputs, updates=updates), inputs, device=device)
