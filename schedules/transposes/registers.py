@@ -82,8 +82,8 @@ def interleaving(crossing: Crossing, options: Options) -> Launch | None:
         long, lanes = crossing.written, crossing.lanes(crossing.written.extent)
     elif short := _inside(crossing.read, store.offset, kernel.axes):
         # No more than make whole vectors: a warp's stores would leave gaps between them.
-        long, vector = crossing.read, VECTOR_BYTES // store.tensor.itemsize
-        lanes = math.gcd(vector // math.gcd(vector, size(short).factor), long.extent.factor)
+        long, full = crossing.read, VECTOR_BYTES // store.tensor.itemsize
+        lanes = math.gcd(full // math.gcd(full, size(short).factor), long.extent.factor)
     else:
         return None
     vector_axis = Var("vector", long.extent // lanes)
