@@ -14,7 +14,7 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -58,6 +58,7 @@ class _Meanings:
     sound: list[Reading]
     suspected: list[Reading] = field(default_factory=list)
     fit: Match | None = None
+    writer: Invocation | None = None
 
 
 class _Follower:
@@ -102,7 +103,7 @@ class _Follower:
             self._meanings[number] = self._unexplained(call, misses)
             return
         known = {fit.value: self._matcher.source(array, fit.value) for fit in fits}
-        self._meanings[number] = _Meanings([Reading(known)], fit=fits[0])
+        self._meanings[number] = _Meanings([Reading(known)], fit=fits[0], writer=call)
         self._matcher.settled.update(known)
         self._found.values.update(dict.fromkeys(known, array))
 
@@ -187,7 +188,7 @@ class _Follower:
         meanings = self._meanings[number]
         if fit := meanings.fit:
             meanings.fit = None
-            held = [match for match in self._matcher.rivals(fit) if match.comparison.ok]
+            held = [match for match in self._rivals(fit, meanings.writer) if match.comparison.ok]
             values = {fit.value: None} | {match.value: None for match in held if match.fits}
             distinct = [x for x in values if not self._is_view(x, values)]
             known = Reading.merged(fit.context).known
@@ -198,6 +199,17 @@ class _Follower:
                 own = {x: self._matcher.source(fit.array, x) for x in group}
                 meanings.sound.append(Reading({**known, **own}))
         return meanings.sound
+
+    def _rivals(self, fit: Match, writer: Invocation | None) -> Iterator[Match]:
+        """A value from before what its kernel read may be a residual that absorbed its update.
+
+        The sum may follow only from another reading of that update.
+        """
+        place, contexts = self._trace.steps.place, [fit.context]
+        if writer and any(place(x) > place(fit.value) for x in Reading.merged(fit.context).known):
+            contexts += self._contexts(writer)
+        for context in dict.fromkeys(contexts):
+            yield from self._matcher.rivals(replace(fit, context=context))
 
     def _is_saturated(self, fit: Match) -> bool:
         """Whether one term outweighs the rest in each row of a softmax.

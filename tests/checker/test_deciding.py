@@ -10,6 +10,7 @@ from relax_fuse import check
 from relax_fuse.checker.compare import compare, vague
 from relax_fuse.checker.follow import follow
 from relax_fuse.checker.inputs import make_inputs
+from relax_fuse.checker.mutation.models import model
 from relax_fuse.checker.observation import Invocation, Observation
 from relax_fuse.checker.reference import Bounded, Trace, enclose
 from relax_fuse.checker.result import NEVER_FINITE, SECOND_TRY
@@ -122,3 +123,11 @@ def test_a_wrong_tensor_counts_though_its_reader_stays_within_bounds(is_made_goo
     calls = [Invocation("first", (0,), (2,)), Invocation("second", (2, 1), (3,))]
     fault = follow(Trace(mod, [x, w]), Observation(calls, {2: first, 3: result}, (3,))).fault
     assert fault is None if is_made_good else fault.kernel == "first"
+
+
+@pytest.mark.slow
+def test_a_residual_may_absorb_an_attention_that_equals_its_values(device):
+    mod = model("transformer", 2089)
+    ids, *weights = make_inputs(mod)
+    inputs = [np.zeros_like(ids), *((x.astype("f4") / 1024).astype(x.dtype) for x in weights)]
+    assert not check(mod, inputs, device=device, isolate=False, quiet=True).findings
