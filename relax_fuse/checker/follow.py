@@ -303,8 +303,8 @@ class _Follower:
 def _sides_with(got: Bounded, one: Bounded, other: Bounded) -> bool:
     """Whether far more of `got` is nearer to `one`, which shows even if both are within bounds."""
     first, second = (np.abs(got.value.astype("float64") - x.value) for x in (one, other))
-    votes, against = np.count_nonzero(first < second), np.count_nonzero(second < first)
-    return bool(votes >= max(_FEWEST_VOTES, _MAJORITY * against))
+    votes, against = int(np.sum(first < second)), int(np.sum(second < first))
+    return votes >= max(_FEWEST_VOTES, _MAJORITY * against)
 
 
 def follow(
