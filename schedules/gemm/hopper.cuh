@@ -212,7 +212,13 @@ struct Hopper {
     ptx::sync_at<kWarps * 32>(1);
     if (has_rows && !is_own)
       RF_EACH(i, kBlocks)
-        RF_EACH(j, kVectors) store<4, 4>(own + at(i, j), sums[i] + 4 * j);
+        RF_EACH(j, kVectors) {
+          // Stored as they are, the sums would be integers to the compiler even in the main loop,
+          // where moving them between registers makes ptxas serialise the wgmmas.
+          Total copy[4];
+          RF_EACH(e, 4) copy[e] = sums[i][4 * j + e];
+          store<4, 4>(own + at(i, j), copy);
+        }
     ptx::sync_cluster<Slices>();
     if (has_rows && is_own)
       RF_EACH(other, Slices - 1)
