@@ -154,7 +154,8 @@ def test_each_header_includes_what_it_uses(compile_cuda):
 
 def test_a_heavy_workload_of_each_family_does_not_spill(compile_cuda):
     names = ["embed_layer_norm", "cube", "swiglu_pair", "take_bias_gelu", "int4_uint32_m1"]
-    names += ["fp8_per_block", "moe_fine_scatter", "masked_fp8_m256", "swiglu_backward"]
+    names += ["fp8_per_block", "moe_fine_scatter", "masked_fp8_m256", "gemm_m32_down"]
+    names += ["swiglu_backward"]
     names += ["attn_d128_causal_gqa", "attn_d256_causal", "attn_decode_b1", "attn_relative_table"]
     for arch, chosen in (("sm_90a", names), ("sm_80", ["cube_sm80"])):
         source = cuda_source([workloads.get(name, "bfloat16").module for name in chosen], arch)

@@ -32,7 +32,8 @@ def compile_cuda(monkeypatch):
     monkeypatch.setenv("TVM_COMPILE_FORCE_FALLBACK", "1")
     if root := toolkit_from_wheels():
         monkeypatch.setenv("CUDA_PATH", str(root))
-        compiler, includes = "nvrtc", [f"-I{root}/include/cccl"]
+        compiler, includes = "nvrtc", [f"-I{root}/include/cccl", "--ptxas-options=-v"]
+        _refuse_serialised_wgmmas(monkeypatch)
     elif shutil.which("nvcc"):
         compiler, includes = "nvcc", []
     else:
@@ -44,6 +45,21 @@ def compile_cuda(monkeypatch):
             return nvcc.compile_cuda(source, form, arch, [*includes, *options], None, compiler)
 
     return to_binary
+
+
+def _refuse_serialised_wgmmas(monkeypatch):
+    """ptxas only remarks on them, in a log that TVM drops with the program."""
+    from cuda.bindings import nvrtc
+
+    destroy = nvrtc.nvrtcDestroyProgram
+
+    def read_and_destroy(program):
+        log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
+        nvrtc.nvrtcGetProgramLog(program, log)
+        destroy(program)
+        assert not [line for line in log.splitlines() if b"Potential Performance Loss" in line]
+
+    monkeypatch.setattr(nvrtc, "nvrtcDestroyProgram", read_and_destroy)
 
 
 def target_for(arch):
