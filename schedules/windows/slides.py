@@ -167,8 +167,8 @@ def _slides_in(
         for axis, tap in ((a, t) for a in axes for t in taps if a in steps and t in steps):
             if (hop := _ratio(steps[axis], steps[tap])) and abs(hop) <= tap.extent.hi:
                 yield Slide(axis, tap, abs(hop), 1), hop < 0
-            # With fewer results than this, no window would read what lies between the taps.
-            elif (gap := _ratio(steps[tap], steps[axis])) and abs(gap) <= _fewest(axis, source):
+            # With no more results than the gap, no two of them would read the same input.
+            elif (gap := _ratio(steps[tap], steps[axis])) and abs(gap) < _fewest(axis, source):
                 yield Slide(axis, tap, 1, abs(gap)), gap < 0
 
 

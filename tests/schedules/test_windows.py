@@ -114,6 +114,15 @@ def test_weights_are_staged_only_where_neighbouring_threads_differ_in_them():
     assert "shared memory" in schedules_of(last)[0]
 
 
+@pytest.mark.parametrize(
+    "shape, axes",
+    [((65536, 1024), 0), ((4096, 48, 256), 1), ((512, 32, 8, 64), [1, 2]), ((65536, 128), 1)],
+)
+def test_a_plain_reduction_is_no_window(shape, axes):
+    report = explain(module(lambda x: op.sum(x, axes), f16(*shape)))
+    assert not [x for kernel in report.kernels for x in kernel.schedules if "windows" in x]
+
+
 def test_full_sized_patches_stay_in_registers(compile_cuda):
     mods = [
         depthwise((64, 192, 28, 28), (7, 7), padding=3),
