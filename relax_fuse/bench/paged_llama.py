@@ -18,7 +18,8 @@ CACHE_SPEC = {
     **dict.fromkeys(("batch", "total", "chunk", "page"), int),
     "$": {"param_mode": "none", "effect_mode": "none"},
 }
-_PER_WORD, _PER_SCALE = 8, 32
+_PER_WORD, PER_SCALE, ZERO_LEVEL = 8, 32, 7
+ROPE_THETA, EPSILON = 10000, 1e-5
 
 
 def new_cache(
@@ -43,7 +44,7 @@ def new_cache(
         **dict.fromkeys(("mla_original_qk_head_dim", "mla_original_v_head_dim"), 0),
         "rope_mode": 1,
         "rope_scale": 1,
-        "rope_theta": 10000,
+        "rope_theta": ROPE_THETA,
         "rope_scaling": {},
         "rope_ext_factors": tirx.IntImm("int64", 0),
         "dtype": "float16",
@@ -57,8 +58,8 @@ def _unpacked(words: te.Tensor, scales: te.Tensor) -> te.Tensor:
     def element(row: Any, column: Any) -> Any:
         shift = (column % _PER_WORD * 4).astype("uint32")
         nibble = words[row, column // _PER_WORD] >> shift & tirx.const(15, "uint32")
-        level = nibble.astype("float16") - tirx.const(7, "float16")
-        return level * scales[row, column // _PER_SCALE]
+        level = nibble.astype("float16") - tirx.const(ZERO_LEVEL, "float16")
+        return level * scales[row, column // PER_SCALE]
 
     return te.compute((words.shape[0], words.shape[1] * _PER_WORD), element, name="dequantize")
 
@@ -66,7 +67,7 @@ def _unpacked(words: te.Tensor, scales: te.Tensor) -> te.Tensor:
 class _Int4Linear(nn.Module):
     def __init__(self, inputs: int, outputs: int) -> None:
         self.words = nn.Parameter((outputs, inputs // _PER_WORD), "uint32")
-        self.scales = nn.Parameter((outputs, inputs // _PER_SCALE), "float16")
+        self.scales = nn.Parameter((outputs, inputs // PER_SCALE), "float16")
 
     def forward(self, x: nn.Tensor) -> nn.Tensor:
         weights = op.tensor_expr_op(_unpacked, "dequantize", [self.words, self.scales])
@@ -80,7 +81,7 @@ def _linear(sizes: Decoder, inputs: int, outputs: int) -> nn.Module:
 
 
 def _norm(sizes: Decoder) -> nn.Module:
-    return nn.RMSNorm(sizes.width, -1, 1e-5, bias=False, dtype="float16")
+    return nn.RMSNorm(sizes.width, -1, EPSILON, bias=False, dtype="float16")
 
 
 class _Layer(nn.Module):

@@ -30,7 +30,11 @@ def cumsum(dtype: str, rows: int, length: int, axis: int = 1) -> Workload:
     """The sums are float32, as PyTorch would otherwise round each to `dtype`."""
     inputs = _scores(dtype, rows, length)
     mod = trace(lambda x: op.cumsum(x, axis, "float32"), inputs)
-    return Workload(mod, inputs, lambda x: x.float().cumsum(axis))
+
+    def exact(x: Any) -> Any:
+        return x.double().cumsum(axis)
+
+    return Workload(mod, inputs, lambda x: x.float().cumsum(axis), exact)
 
 
 def softmax(dtype: str, rows: int, length: int) -> Workload:
