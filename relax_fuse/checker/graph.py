@@ -99,6 +99,7 @@ class Graph:
     def module(self) -> tvm.IRModule:
         """Types are inferred afresh, so this raises if an edit has left an op invalid."""
         builder = relax.BlockBuilder(self.context)
+        builder.begin_scope(list(self.params))
         blocks = [list(run) for _, run in itertools.groupby(self.nodes, lambda node: node.group)]
         scope: dict[Any, Any] = {}
         bindings: list[relax.Binding] = []

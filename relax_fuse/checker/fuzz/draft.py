@@ -85,6 +85,8 @@ class Draft:
             for values in _SYMBOL_VALUES[: 3 if self.symbols else 1]
         ]
         self._builder = relax.BlockBuilder()
+        # TVM spells a slice's extent otherwise once it knows that a symbol is a size.
+        self._builder.begin_scope([relax.Var("sizes", relax.ShapeType(self.symbols))])
 
     def chance(self, probability: float) -> bool:
         return self.rng.random() < probability
