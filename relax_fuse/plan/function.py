@@ -138,7 +138,7 @@ class _Sequence:
         placed = place_exchanges(ordered, self._aliases, self._is_fused)
         sources, refusals = self._lifter.sources, [*self._refusals, *refusals]
         if context.fuse:
-            placed = join_siblings(placed, self._aliases, context.abilities)
+            placed = join_siblings(placed, self._aliases | self._lifter.twins, context.abilities)
             placed = mark_settled(placed, sources, params)
         plan = Plan(stages, placed, sources, self._aliases, refusals, body.body, updated)
         if verifier.is_on:

@@ -20,6 +20,7 @@ from relax_fuse.ir import value
 from relax_fuse.ir.index import ONE, ZERO, extremum
 from relax_fuse.ir.node import Rewriter
 from relax_fuse.ir.value import TRUE, Load, Lookup, Op, Reduce, load
+from relax_fuse.ops import grouped_matmul
 from relax_fuse.plan import function, overwrites
 from relax_fuse.schedules import dispatch, pointwise
 from relax_fuse.schedules.gemm import hooks
@@ -129,6 +130,19 @@ def test_a_write_overtakes_a_read(graph, kind):
     """The reader is a later kernel, or another thread of the same. The guard sees both too."""
     mod = updating(graph, f32(9, 8), ((2,), "int32"), f32(2, 8))
     assert caught(overtaking, mod).kind == kind
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(GuardError, match=r"\[overtaken\]"):
+        overtaking(patch)
+        get_pipeline(H100)(mod)
+
+
+def test_the_guard_sees_a_write_overtake_a_map_of_experts():
+    def graph(experts, ids, x, weights):
+        new = put(experts, ids, ids)
+        scaled = x * op.astype(op.expand_dims(new, 1), "float32")
+        return new, grouped_matmul(scaled, weights, experts, alignment=8)
+
+    mod = updating(graph, ((16,), "int32"), ((2,), "int32"), f32(16, 8), f32(2, 8, 8))
+    get_pipeline(H100)(mod)
     with pytest.MonkeyPatch.context() as patch, pytest.raises(GuardError, match=r"\[overtaken\]"):
         overtaking(patch)
         get_pipeline(H100)(mod)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from relax_fuse.ir.value import Tensor
 from relax_fuse.kinds.kernel import Kernel
 from relax_fuse.plan.steps import Plan
 
@@ -16,17 +15,18 @@ def guard_order(plan: Plan) -> None:
 
 
 def _late_reads(plan: Plan) -> Iterator[GuardFinding]:
-    writers: dict[Tensor, Kernel] = {}
+    # By source, since one variable may be lifted as several tensors.
+    writers: dict[object, Kernel] = {}
     for step in plan.steps:
         for tensor in step.inputs if writers else ():
             while tensor in plan.aliases:
                 tensor = plan.aliases[tensor]
-            if writer := writers.get(tensor):
+            if writer := writers.get(plan.sources.get(tensor, tensor)):
                 reader = _name(step) if isinstance(step, Kernel) else "a later step"
                 message = f"it is read after {_name(writer)} has overwritten it"
                 yield GuardFinding("overtaken", reader, tensor.name, tensor.name, message)
         if isinstance(step, Kernel):
-            writers |= dict.fromkeys(step.overwritten, step)
+            writers |= {plan.sources.get(tensor, tensor): step for tensor in step.overwritten}
 
 
 def _name(kernel: Kernel) -> str:
