@@ -32,7 +32,7 @@ def capture_of(function):
         (lambda x, number, _: [x * number.add_(1)], True, "number_1 is on the CPU"),
         (lambda x, *_: [x * torch.rand(())], True, "rand is on the CPU"),
         (lambda x, *_: [x * x.sum().item()], True, "_local_scalar_dense.default needs the host"),
-        (lambda x, *_: [x.nonzero()], True, "nonzero.default needs the host"),
+        (lambda x, *_: [torch.ops.aten.nonzero(x)], True, "nonzero.default needs the host"),
     ],
 )
 def test_what_a_replay_would_get_wrong_is_not_captured(function, is_whole, obstacle):

@@ -57,7 +57,7 @@ def _refuse_serialised_wgmmas(monkeypatch):
         log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
         nvrtc.nvrtcGetProgramLog(program, log)
         destroy(program)
-        assert not [line for line in log.splitlines() if b"Potential Performance Loss" in line]
+        assert not [line for line in log.splitlines() if b"instructions are serialized" in line]
 
     monkeypatch.setattr(nvrtc, "nvrtcDestroyProgram", read_and_destroy)
 
