@@ -221,7 +221,8 @@ struct Hopper {
         }
     ptx::sync_cluster<Slices>();
     if (has_rows && is_own)
-      RF_EACH(other, Slices - 1)
+      _Pragma("unroll 1")  // The loads of several slices at once would spill the widest tile.
+      for (int other = 0; other < Slices - 1; ++other)
         RF_EACH(i, kBlocks)
           RF_EACH(j, kVectors) {
             Total theirs[4];
