@@ -206,13 +206,18 @@ class _Trial:
     def _reads_no_more(self, load: Load) -> Iterator[GuardFinding]:
         spans = [self._ranges(x.offset) for x in self._kernel.loads if x.tensor is load.tensor]
         for read in self._reads[load.tensor]:
-            with suppress(Unknown):
-                offsets, _ = self._offsets(read)
-                for first, last in spans:
-                    offsets = offsets[(offsets < first) | (offsets > last)]
-                if offsets.size:
-                    message = f"the selection is gone: element {offsets[0]} is read as well"
-                    yield self._finding("selection", load, message)
+            yield from self._stays_within(spans, read, load, "read")
+
+    def _stays_within(
+        self, spans: Sequence[tuple[float, float]], access: Access, meant: Any, verb: str
+    ) -> Iterator[GuardFinding]:
+        with suppress(Unknown):
+            offsets, _ = self._offsets(access)
+            for first, last in spans:
+                offsets = offsets[(offsets < first) | (offsets > last)]
+            if offsets.size:
+                message = f"the selection is gone: element {offsets[0]} is {verb} as well"
+                yield self._finding("selection", meant, message)
 
     def _matters(self, value: Node) -> tuple[Points, np.ndarray]:
         """Where `value` reaches a result, and is not on the idle side of a select."""
@@ -303,13 +308,7 @@ class _Trial:
                 yield self._finding(
                     "indirect", store, "the indirect store is gone", is_fault and len(spans) == 1
                 )
-            with suppress(Unknown):
-                offsets, _ = self._offsets(write)
-                for first, last in spans:
-                    offsets = offsets[(offsets < first) | (offsets > last)]
-                if offsets.size:
-                    message = f"the selection is gone: element {offsets[0]} is stored as well"
-                    yield self._finding("selection", store, message)
+            yield from self._stays_within(spans, write, store, "stored")
         name = store.tensor.name
         yield GuardFinding("unwritten", self._name, name, name, "an element may be left out", False)
 
