@@ -101,7 +101,7 @@ def schedule_beyond(
 
 def _alone(problem: Problem, least: int, options: Options, is_main: bool) -> list[Launch]:
     fewest = max(hopper_tiles.SLICES) + 1 if hopper_tiles.can_slice(problem, options) else 2
-    if options.is_linked or (split := split_k(problem.kernel, options.hardware, fewest)) is None:
+    if options.is_linked or (split := split_k(problem, options.hardware, fewest)) is None:
         return _unsplit(problem, least, options, is_main)
     parts, total = split
     products = _unsplit(read_problem(parts, options), least, options, is_main)

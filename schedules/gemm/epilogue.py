@@ -16,7 +16,7 @@ from relax_fuse.ir.value import TRUE, Op, Value, cast, less, op
 from relax_fuse.kinds.kernel import Store
 from relax_fuse.target.hardware import VECTOR_BYTES
 
-_ROWS, _ROW_STEP, _LANES = 4, 4, 8
+_ROWS, _ROW_STEP, LANES = 4, 4, 8
 _ELEMENT_ROWS, _WARP = 16, 32
 
 
@@ -32,7 +32,15 @@ def staged_dtype(stores: Sequence[Store], sums: Sequence[Value]) -> str:
     return sums[0].dtype
 
 
-def is_ragged(store: Store, n: Var) -> bool:
+def run_of_columns(stores: Sequence[Store], n: Var) -> int:
+    """How many neighbouring columns a thread should have, so that a warp stores whole sectors."""
+    if all(_is_ragged(store, n) for store in stores):
+        return 1
+    are_words = all(x.tensor.itemsize == 4 and is_contiguous(x.offset, n) for x in stores)
+    return 4 if are_words else LANES
+
+
+def _is_ragged(store: Store, n: Var) -> bool:
     """Whether it runs along memory, but from rows that allow no vector of over two elements."""
     if not is_contiguous(store.offset, n) or n.extent.factor % 4:
         return is_contiguous(store.offset, n)
@@ -51,26 +59,27 @@ def emit_epilogue(
     *,
     is_stored: Value = TRUE,
     of_rows: Mapping[Value, str] | None = None,
-    by_elements: bool = False,
+    run: int = LANES,
 ) -> None:
     """The body of `epilogue(batch, m, n)`.
 
     `sums` has the type in which each arrives, and `padded` the extents of m and n in whole tiles.
     `of_rows` names arrays that hold a value for each of the thread's rows. fragments.cuh explains
-    `by_elements`.
+    `run`.
     """
     (m, rows), (n, columns) = padded.items()
-    count, step = (_ELEMENT_ROWS, 1) if by_elements else (_ROWS, _ROW_STEP)
+    count, step = (_ELEMENT_ROWS, 1) if run == 1 else (_ROWS, _ROW_STEP)
     first_row = emitter.argument("m", rows - step * (count - 1))
-    vector = emitter.argument("n", columns - _WARP if by_elements else columns // _LANES)
+    vector = emitter.argument("n", columns - _WARP if run == 1 else columns // LANES)
     u = emitter.unroll("u", count)
     row = position(first_row + u * step, ZERO, 1, m.extent)
-    if by_elements:
+    if run == 1:
         own = emitter.unroll("i", 2)
         column = position(vector + own * _WARP, ZERO, 1, n.extent)
     else:
-        lanes = Lanes.unroll(emitter, _LANES, n.extent)
-        own, column = lanes.index, lanes.of(vector, n.extent)
+        turn, lanes = emitter.unroll("turn", LANES // run), Lanes.unroll(emitter, run, n.extent)
+        own = turn * run + lanes.index
+        column = lanes.of((vector // 8 * (LANES // run) + turn) * 8 + vector % 8, n.extent)
     arriving = [Given(dtype, u.free | own.free) for dtype in sums.values()]
     place = Rewriter({m: row.index, n: column.index, **batch})
     for value, given in zip(sums, arriving, strict=True):

@@ -25,14 +25,16 @@ RF_INLINE void load_matrices(u32 (&r)[4], const u8* tile, int row, int slice) {
 // A warp turns 16 x 64 accumulators at a time through this much shared memory of its own.
 template <class Sum> constexpr int kStagingBytes = 16 * 64 * sizeof(Sum);
 
-// An epilogue whose rows are not aligned has no use for vectors. It gets `sums[p][u][i]` for row
-// m + u and column n + 32 * i, so that a warp's scalar accesses lie side by side.
-template <class Epilogue> struct ByElements : Epilogue {};
-template <class Epilogue> RF_INLINE ByElements<Epilogue> by_elements(Epilogue epilogue) {
+// An epilogue may ask for shorter runs of columns than 8, so that what a warp stores at once still
+// lies side by side. Then `sums[p][u][i]` is at
+//   row m + 4 * u, column 64 * (n / 8) + 4 * (n % 8) + 32 * (i / 4) + i % 4   in runs of 4,
+//   row m + u,     column n + 32 * i                                          in runs of 1.
+template <int Run, class Epilogue> struct InRuns : Epilogue {};
+template <int Run, class Epilogue> RF_INLINE InRuns<Run, Epilogue> in_runs(Epilogue epilogue) {
   return {epilogue};
 }
-template <class Epilogue> constexpr bool is_by_elements = false;
-template <class Epilogue> constexpr bool is_by_elements<ByElements<Epilogue>> = true;
+template <class Epilogue> constexpr int kRunOf = 8;
+template <int Run, class Epilogue> constexpr int kRunOf<InRuns<Run, Epilogue>> = Run;
 
 template <class Sum> RF_INLINE Sum* staged(u8* staging, int row, int chunk) {
   if constexpr (sizeof(Sum) == 2) return reinterpret_cast<Sum*>(staging + swizzled(row, chunk));
@@ -65,17 +67,19 @@ template <class Sum, class Total> RF_INLINE void stage(const Total* fragment, u8
   __syncwarp();
 }
 
-// Rows lane / 8 + 4 * u and columns 8 * (lane % 8) + i.
-template <class Sum> RF_INLINE void unstage(u8* staging, Sum (&sums)[4][8]) {
-  constexpr int kLanes = 16 / sizeof(Sum), kChunks = 8 / kLanes;
-  const int lane = threadIdx.x % 32;
+// Rows lane / 8 + 4 * u. Eight lanes take turns at runs of columns.
+template <int Run, class Sum> RF_INLINE void unstage(u8* staging, Sum (&sums)[4][8]) {
+  constexpr int kLanes = 16 / sizeof(Sum), kWidth = kLanes < Run ? kLanes : Run;
+  const u32 lane = threadIdx.x % 32;
   RF_EACH(u, 4)
-    RF_EACH(c, kChunks)
-      load<kLanes, kLanes>(sums[u] + kLanes * c,
-                           staged<Sum>(staging, lane / 8 + 4 * u, lane % 8 * kChunks + c));
+    RF_EACH(c, 8 / kWidth) {
+      const u32 i = c * kWidth, column = (i / Run * 8 + lane % 8) * Run + i % Run;
+      load<kWidth, kWidth>(sums[u] + i, staged<Sum>(staging, lane / 8 + 4 * u, column / kLanes) +
+                                            column % kLanes);
+    }
 }
 // Rows u and columns lane + 32 * i.
-template <class Sum> RF_INLINE void unstage(u8* staging, Sum (&sums)[16][2]) {
+template <int Run, class Sum> RF_INLINE void unstage(u8* staging, Sum (&sums)[16][2]) {
   constexpr int kLanes = 16 / sizeof(Sum);
   RF_EACH(u, 16)
     RF_EACH(i, 2) {
@@ -95,7 +99,7 @@ template <class Sum, int Parts, int Blocks, int RowStep, int Columns, class Epil
   RF_INLINE auto start(int piece = 0) const {
     const int lane = threadIdx.x % 32;
     const int row = m + piece / kAcross * RowStep, column = piece % kAcross * 64;
-    if constexpr (is_by_elements<Epilogue>) return epilogue(batch, row, n + column + lane);
+    if constexpr (kRunOf<Epilogue> == 1) return epilogue(batch, row, n + column + lane);
     else return epilogue(batch, row + lane / 8, n / 8 + column / 8 + lane % 8);
   }
 
@@ -103,11 +107,11 @@ template <class Sum, int Parts, int Blocks, int RowStep, int Columns, class Epil
   template <int Piece = 0, class Total, class Finish>
   RF_INLINE void run(const Total (&fragments)[Blocks][Parts * Columns / 2],
                      const Finish& finish) const {
-    constexpr int kRows = is_by_elements<Epilogue> ? 16 : 4;
+    constexpr int kRows = kRunOf<Epilogue> == 1 ? 16 : 4;
     Sum sums[Parts][kRows][32 / kRows];
     RF_EACH(p, Parts) {
       stage<Sum>(fragments[Piece / kAcross] + (p * Columns + Piece % kAcross * 64) / 2, staging);
-      unstage(staging, sums[p]);
+      unstage<kRunOf<Epilogue>>(staging, sums[p]);
     }
     if constexpr (Piece + 1 < kPieces) {
       const auto next = start(Piece + 1);

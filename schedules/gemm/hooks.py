@@ -12,7 +12,7 @@ from relax_fuse.ir.live import Range, coverage, live_range
 from relax_fuse.ir.node import Rewriter, substitute
 from relax_fuse.ir.value import TRUE
 
-from .epilogue import emit_epilogue, is_ragged
+from .epilogue import LANES, emit_epilogue, run_of_columns
 from .operands import OperandHooks, Route, Tiled
 from .pieces import emit_reducing
 from .problem import Problem
@@ -196,9 +196,11 @@ class Hooks:
     def _epilogue(self, problem: Problem, name: str) -> None:
         kernel = problem.kernel
         _, m, n = kernel.axes
-        is_drained = problem.uses_tensor_cores and kernel.live is TRUE and len(self._members) == 1
-        by_elements = is_drained and all(is_ragged(store, n) for store in kernel.stores)
-        opening, closing = ("gemm::by_elements(", "});") if by_elements else ("", "};")
+        is_drained = problem.uses_tensor_cores and len(self._members) == 1
+        run = run_of_columns(kernel.stores, n) if is_drained else LANES
+        if run == 1 and kernel.live is not TRUE:
+            run = LANES  # Padding is filled four rows at a time.
+        opening, closing = ("", "};") if run == LANES else (f"gemm::in_runs<{run}>(", "});")
         hook = f"const auto {name} = {opening}[=](int batch, int m, int n) {{"
         with self._emitter.block(hook, closing):
             emit_epilogue(
@@ -208,5 +210,5 @@ class Hooks:
                 {m: self._down * self._tile_m, n: self._tiles_across(problem) * self._tile_n},
                 self._batch(),
                 is_stored=TRUE if kernel.fills_padding else kernel.live,
-                by_elements=by_elements,
+                run=run,
             )

@@ -28,9 +28,12 @@ from relax_fuse.kinds.row import SHORT_REDUCTION, RowKernel
 from relax_fuse.target.hardware import Hardware
 
 from .operands import LINE_BYTES
+from .problem import Problem
 from .tile_sizes import tile_sides
 
 _SHALLOWEST_SPLIT, _SHALLOWEST_PART = 8192, 512
+#: Without tensor cores a term takes far longer, and an SM needs several blocks to keep busy.
+_SHALLOWEST_PLAIN_PART, _PLAIN_BLOCKS_PER_SM = 128, 3
 #: Parts start at multiples of this, which keeps vector accesses aligned.
 _PART_ALIGNMENT = 64
 #: A ragged last part takes the operands away from TMA, which pays only for this many parts, and
@@ -38,13 +41,12 @@ _PART_ALIGNMENT = 64
 _FEWEST_RAGGED_PARTS, _RAGGED_GAIN = 8, 4
 
 
-def split_k(
-    kernel: GemmKernel, hardware: Hardware, fewest: int
-) -> tuple[GemmKernel, Kernel] | None:
+def split_k(problem: Problem, hardware: Hardware, fewest: int) -> tuple[GemmKernel, Kernel] | None:
     """The kernel that stores each part's sums in scratch, and the one that adds them in order and
     runs the epilogue. None where splitting does not pay, or gives fewer than `fewest` parts."""
-    if (parts := _parts(kernel, hardware)) < fewest:
+    if (parts := _parts(problem, hardware)) < fewest:
         return None
+    kernel = problem.kernel
     batch, m, n = kernel.axes
     k = kernel.products[0].axis
     chunk = ceil_div(k.extent, parts * _PART_ALIGNMENT) * _PART_ALIGNMENT
@@ -82,14 +84,19 @@ def _offset(axes: tuple[Var, ...]) -> Index:
     return substitute(linear(axes), {axis: ZERO for axis in axes if axis.extent is ONE})
 
 
-def _parts(kernel: GemmKernel, hardware: Hardware) -> int:
+def _parts(problem: Problem, hardware: Hardware) -> int:
     """At best they are equal, and whole steps of the main loop long in any dtype."""
-    depth = kernel.products[0].axis.extent.constant
+    kernel, depth = problem.kernel, problem.extents[3].constant
     is_plain = kernel.live is TRUE and all(store.onto is None for store in kernel.stores)
-    if depth is None or depth < _SHALLOWEST_SPLIT or not is_plain or kernel.reduces_pieces:
+    if depth is None or not is_plain or kernel.reduces_pieces:
         return 1
     batch, *sides = (estimate(axis.extent) for axis in kernel.axes)
     tiles = batch * math.prod(math.ceil(side / min(tile_sides(hardware))) for side in sides)
+    if not problem.uses_tensor_cores:
+        blocks = _PLAIN_BLOCKS_PER_SM * hardware.sm_count
+        return int(min(blocks / max(tiles, 1), depth / _SHALLOWEST_PLAIN_PART))
+    if depth < _SHALLOWEST_SPLIT:
+        return 1
     most = int(min(hardware.sm_count / max(tiles, 1), depth / _SHALLOWEST_PART))
     equal = next((n for n in range(most, 0, -1) if depth % (n * LINE_BYTES) == 0), 1)
     return equal if _RAGGED_GAIN * equal > most or most < _FEWEST_RAGGED_PARTS else most

@@ -361,6 +361,21 @@ def test_a_deep_product_with_few_tiles_splits_k_in_a_fixed_order(device):
     assert "tiles" in products and "across memory" in total
 
 
+def test_without_tensor_cores_a_far_shallower_product_is_split(device):
+    specs = ((40, 700), "float32"), ((50, 700), "float32"), ((50,), "float32")
+    mod = module(lambda x, w, b: nn.relu(linear(x, w, b)), *specs)
+    products, _ = assert_fused(mod, kernels=["gemm"], device=device).kernels[0].schedules
+    assert products.startswith("plain")
+
+
+@pytest.mark.parametrize(("columns", "sums"), [(132, "float32"), (200, "float16")])
+def test_wide_results_are_stored_in_runs_of_four(one_gemm, columns, sums):
+    def build(x, w, b):
+        return op.astype(op.matmul(x, op.permute_dims(w), sums), "float32") + b
+
+    one_gemm(build, f16(70, 64), f16(columns, 64), ((columns,), "float32"))
+
+
 @pytest.mark.parametrize(
     ("batch", "depth"), [(3, 8200), pytest.param(40, 8192, marks=pytest.mark.slow)]
 )
