@@ -30,6 +30,7 @@ from .transform.graph_staging import StageForGraphs
 from .transform.repairs.size_classes import RoundUpStorage
 from .transform.repairs.unstated_bounds import HideUnstatedBounds
 from .transform.require_shapes import RequireShapes
+from .transform.simplify_sorts import SimplifySorts
 
 
 def legalize_passes(
@@ -48,7 +49,7 @@ def legalize_passes(
     return [
         Normalize(),
         *([ApplyRules(target, rules, **options)] if rules else []),
-        *([GroupGatheredWeights()] if fuse else []),
+        *([SimplifySorts(), GroupGatheredWeights()] if fuse else []),
         FuseKernels(target, fuse=fuse, **options),
         ServeKVCache(target, fuse=fuse, **options),
         Guard(remaining) if options.get("guard", True) else remaining,

@@ -13,6 +13,7 @@ from relax_fuse.bridge.walks import op_name
 from relax_fuse.bridge.writes import Writes, declared_operands
 from relax_fuse.ir import verifier
 from relax_fuse.ir.exchange import Exchange
+from relax_fuse.ir.ordering import Ranked
 from relax_fuse.ir.stage import SourceOp, Stage
 from relax_fuse.ir.value import Tensor
 from relax_fuse.kinds.kernel import Kernel
@@ -249,6 +250,10 @@ class _Sequence:
             if stage.result in wanted or not overwritten.isdisjoint(stage.operands):
                 wanted.update([stage.result, *stage.operands])
                 overwritten.update([stage.base] if stage.base else [])
+        # A sort's values and its places come from one kernel, whichever is needed first.
+        sorts = [x for x in self._pending.values() if isinstance(x.ordered, Ranked) and not x.base]
+        sorted_now = {frozenset(x.operands) for x in sorts if x.result in wanted}
+        wanted.update(x.result for x in sorts if frozenset(x.operands) in sorted_now)
         stages = [self._pending.pop(t) for t in list(self._pending) if t in wanted]
         batch = set(stages)
         needed = [

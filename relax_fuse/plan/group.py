@@ -127,6 +127,14 @@ class Group:
                 self._add_use(inner)
         self.uses.pop(stage.tensor, None)
 
+    def share_masked_uses(self, tensor: Tensor) -> None:
+        """What it reads anyway, it need not read again under a condition."""
+        uses = self.uses[tensor]
+        plain = {use.indices: use for use in uses if use.mask is TRUE}
+        for use in [x for x in uses if x.mask is not TRUE and x.indices in plain]:
+            self.definitions[use] = plain[use.indices]
+            uses.remove(use)
+
     def unroll_parts(self, concat: Stage) -> None:
         """Has each thread do the same place in every part of a concatenation of equal parts.
 

@@ -163,6 +163,7 @@ class _Planner:
         if reduction := self._statistics.get(tensor):
             # Once a reader has rows, it computes a statistic once for each of them.
             for group in self._users_of(tensor):
+                group.share_masked_uses(tensor)
                 if group.kind is PointwiseKernel and self._policy.wants_rows(
                     stage, reduction, group
                 ):

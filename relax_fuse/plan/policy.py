@@ -33,6 +33,7 @@ from relax_fuse.kinds.row import RowKernel
 from .abilities import Abilities
 from .cost import DEEPEST_INDEX, FREE_INSTRUCTIONS, ROUND_TRIP_INSTRUCTIONS, Cost
 from .group import Group
+from .reductions import leaves_slots
 from .split import starves_gpu
 
 # Limits on one kernel. They bound its registers, its parameters and its compile time.
@@ -155,6 +156,7 @@ class Policy:
             not any(map(is_operand, uses)) and _could_pair(group, products)
         )
         is_plain = len(uses) <= 2 and not any(use.mask.free for use in uses)
+        is_plain = is_plain and not leaves_slots(products[0], uses)
         if has_room and is_plain and _repeats(stage, group) <= 1:
             return None
         return f"it runs in the epilogue of {products[0].ops[0].name}, which the reader cannot join"

@@ -7,8 +7,9 @@ from collections.abc import Collection, Mapping, Sequence
 
 from relax_fuse.ir.axes import estimate, size
 from relax_fuse.ir.index import ONE
+from relax_fuse.ir.node import find
 from relax_fuse.ir.stage import Stage
-from relax_fuse.ir.value import Op, Reduce, Tensor, factors
+from relax_fuse.ir.value import Load, Lookup, Op, Reduce, Tensor, factors
 from relax_fuse.kinds.gemm import LONGEST_EPILOGUE
 from relax_fuse.kinds.row import is_short
 
@@ -95,6 +96,11 @@ def epilogue_ends(
     return ends
 
 
+def leaves_slots(product: Stage, uses: Sequence[Load]) -> bool:
+    """Whether `uses` gather from a grouped product. Other gathers can move in front of theirs."""
+    return any(use.tensor.padded_runs for use in product.loads) and bool(find(Lookup, uses))
+
+
 def _is_product(stage: Stage) -> bool:
     if stage.running or not stage.reduction:
         return bool(stage.running and stage.running.mixed)
@@ -116,6 +122,8 @@ def _ends_of(
         uses = [use for use in stage.loads if use.tensor in reached]
         grows = estimate(stage.tensor.size) > estimate(product.tensor.size)
         if stage.reduction or stage.ordered or grows or any(use.mask.free for use in uses):
+            break
+        if leaves_slots(product, uses):
             break
         reached.add(stage.tensor)
         if not frontier and _bytes(stage.tensor) <= smallest:

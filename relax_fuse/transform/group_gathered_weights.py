@@ -15,13 +15,15 @@ from tvm.ir.transform import Pass
 from tvm.relax import op
 from tvm.relax.expr_functor import PyExprMutator, mutator
 
-from relax_fuse.bridge.walks import calls_in
+from relax_fuse.bridge.walks import calls_in, op_name
 from relax_fuse.bridge.writes import Writes
 from relax_fuse.ir.dtypes import FLOATS
 from relax_fuse.kinds.routing import MOST_EXPERTS
 from relax_fuse.ops import Routing, dispatch, grouped_matmul, route
 from relax_fuse.ops.building import building_in, provable
 from relax_fuse.ops.moe_layer import alignment_for
+
+from .slots import Slotted, in_slots
 
 _TAKE, _INDEX, _MATMUL, _PERMUTE = (
     tvm.ir.Op.get(f"relax.{name}") for name in ("take", "index_tensor", "matmul", "permute_dims")
@@ -50,26 +52,52 @@ class _Grouping(PyExprMutator):
         super().__init__(mod)
         self._writes = Writes(mod)
         self._routings: dict[Any, Routing] = {}
+        self._slotted: dict[relax.Var, Slotted] = {}
 
     def visit_dataflow_block_(self, block: relax.DataflowBlock) -> relax.BindingBlock:
         # A routing is a variable of its own block.
-        self._routings = {}
+        self._routings, self._slotted = {}, {}
         visited = super().visit_dataflow_block_(block)
-        self._routings = {}
+        self._routings, self._slotted = {}, {}
         return visited
 
     def visit_call_(self, call: relax.Call) -> relax.Expr:
         call = self.visit_expr_post_order(call)
-        if call.op != _MATMUL or not self.builder_.current_block_is_dataflow():
+        if not self.builder_.current_block_is_dataflow():
             return call
+        with building_in(self.builder_):
+            if call.op == _MATMUL:
+                slotted = self._product(call)
+            else:
+                slotted = in_slots(call, list(map(self._as_slots, call.args)))
+            return self._by_tokens(slotted, call)
+
+    def visit_tuple_getitem_(self, item: relax.TupleGetItem) -> relax.Expr:
+        item = self.visit_expr_post_order(item)
+        whole = item.tuple_value
+        split = self.lookup_binding(whole) if isinstance(whole, relax.Var) else None
+        if op_name(split) != "split" or whole in self._writes:
+            return item
+        with building_in(self.builder_):
+            slotted = self._as_slots(split.args[0])
+            return self._by_tokens(slotted and slotted.part(split, item.index), item)
+
+    def _by_tokens(self, slotted: Slotted | None, original: relax.Expr) -> relax.Expr:
+        if slotted is None:
+            return original
+        self._slotted[result := slotted.by_tokens(original.ty.shape)] = slotted
+        return result
+
+    def _as_slots(self, x: relax.Expr) -> Slotted | None:
+        is_settled = self._slotted and isinstance(x, relax.Var) and x not in self._writes
+        return self._slotted.get(self.lookup_binding(x)) if is_settled else None
+
+    def _product(self, call: relax.Call) -> Slotted | None:
         for side, (weights, x) in enumerate((call.args, call.args[::-1])):
             take, is_swapped = self._producer(weights)
             if take is not None and _is_worth_grouping(take, x, -1 - side, call.ty):
-                with building_in(self.builder_):
-                    return self._grouped(
-                        take, x, is_transposed=is_swapped != bool(side), result=call.ty
-                    )
-        return call
+                return self._grouped(take, x, is_swapped != bool(side), str(call.ty.dtype))
+        return None
 
     def _producer(self, expr: relax.Expr) -> tuple[relax.Call | None, bool]:
         """The take that `expr` is, and whether the last two axes were swapped since."""
@@ -87,9 +115,7 @@ class _Grouping(PyExprMutator):
             return take, not is_swapped
         return (value if value.op == _TAKE else None), False
 
-    def _grouped(
-        self, take: relax.Call, x: relax.Expr, is_transposed: bool, result: Any
-    ) -> relax.Expr:
+    def _grouped(self, take: relax.Call, x: relax.Expr, is_transposed: bool, dtype: str) -> Slotted:
         weights, ids = take.args
         tokens, experts = _tokens(ids.ty), int(weights.ty.shape[0])
         alignment = alignment_for(
@@ -103,16 +129,13 @@ class _Grouping(PyExprMutator):
         routing = self._routings[key]
         weights = op.permute_dims(weights, [0, 2, 1]) if is_transposed else weights
         *_, height, width = x.ty.shape.values
-        rows = op.broadcast_to(x, (*ids.ty.shape.values, height, width))
-        rows = op.reshape(rows, (tokens, height * width))
-        y = grouped_matmul(
-            dispatch(rows, routing.token_of),
-            weights,
-            routing.expert_of,
-            alignment,
-            str(result.dtype),
-        )
-        return op.reshape(dispatch(y, routing.slot_of), result.shape)
+        slotted = self._as_slots(x)
+        if slotted and slotted.routing is routing and provable(_tokens(x.ty, -2) == tokens):
+            rows = slotted.shaped([height * width])
+        else:
+            each = op.broadcast_to(x, (*ids.ty.shape.values, height, width))
+            rows = dispatch(op.reshape(each, (tokens, height * width)), routing.token_of)
+        return Slotted(grouped_matmul(rows, weights, routing.expert_of, alignment, dtype), routing)
 
 
 def _swaps_last_two(axes: Any) -> bool:
@@ -120,8 +143,8 @@ def _swaps_last_two(axes: Any) -> bool:
     return [int(axis) % rank for axis in axes] == [*range(rank - 2), rank - 1, rank - 2]
 
 
-def _tokens(ids: Any) -> Any:
-    return math.prod(ids.shape.values[1:], start=ids.shape[0])
+def _tokens(ty: Any, end: int | None = None) -> Any:
+    return math.prod(list(ty.shape.values)[1:end], start=ty.shape[0])
 
 
 def _is_worth_grouping(take: relax.Call, x: relax.Expr, unit_axis: int, result: Any) -> bool:
