@@ -75,7 +75,7 @@ class _Grouping(PyExprMutator):
     def visit_tuple_getitem_(self, item: relax.TupleGetItem) -> relax.Expr:
         item = self.visit_expr_post_order(item)
         whole = item.tuple_value
-        split = self.lookup_binding(whole) if isinstance(whole, relax.Var) else None
+        split: Any = self.lookup_binding(whole) if isinstance(whole, relax.Var) else None
         if op_name(split) != "split" or whole in self._writes:
             return item
         with building_in(self.builder_):
