@@ -15,13 +15,15 @@ so a run can be resumed. The exit status is 1 if any is wrong or crashes.
 from __future__ import annotations
 
 import argparse
+import copy
+import importlib.util
 import json
-import random
 import re
 import sys
 import warnings
+import zlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -30,6 +32,7 @@ import numpy as np
 import onnx
 from onnx.backend.test.case.node import collect_testcases
 from onnx.backend.test.runner import Runner
+from onnx.reference import ReferenceEvaluator
 
 from relax_fuse.checker.reference import evaluate
 from relax_fuse.checker.workers import Lost, run_tasks
@@ -42,6 +45,7 @@ VERDICTS = {
     "pass": "right as written, and with its arguments as constants",
     "pass with constants": "right with its arguments as constants, and refused as written",
     "refused": "a UsageError that names one of its ops",
+    "disputed": "not the expected values, but those of one of `second_opinions`",
     "wrong": "a wrong value, shape or dtype, in either form",
     "crash": "any other error, a dead process or a hang, in either form",
 }
@@ -50,6 +54,7 @@ ARGUMENTS = {
     *("axes", "axis", "starts", "ends", "steps", "pads", "repeats", "split", "K", "depth"),
     *("shape", "output_shape", "image_shape", "block_shape", "size", "sizes", "scales", "roi"),
     *("dft_length", "frame_length", "frame_step", "ratio", "training_mode"),
+    *("M", "max_output_boxes_per_class"),
 }
 #: Every input of these is one.
 OF_ARGUMENTS_ALONE = ("ConstantOfShape", "MelWeightMatrix", "Range")
@@ -91,7 +96,9 @@ def _arguments(graph: Any) -> frozenset[str]:
         for node in graph.node
         if node.domain in STANDARD_DOMAINS
         for name, formal in zip(node.input, onnx.defs.get_schema(node.op_type).inputs, strict=False)
-        if formal.name in ARGUMENTS or node.op_type in OF_ARGUMENTS_ALONE
+        if formal.name in ARGUMENTS
+        or node.op_type in OF_ARGUMENTS_ALONE
+        or (node.op_type, formal.name) == ("Loop", "cond")
     }
     return frozenset(names & {x.name for x in graph.input})
 
@@ -99,7 +106,7 @@ def _arguments(graph: Any) -> frozenset[str]:
 def judge(case: Case, device: str) -> tuple[str, str]:
     """The verdict and its cause. What would be a crash is raised."""
     written = _judge_form(case, frozenset(), device)
-    if not case.arguments or written[0] == "wrong":
+    if not case.arguments or written[0] in ("wrong", "disputed"):
         return written
     verdict, cause = _judge_form(case, case.arguments, device)
     if (written[0], verdict) == ("refused", "pass"):
@@ -108,8 +115,7 @@ def judge(case: Case, device: str) -> tuple[str, str]:
 
 
 def _judge_form(case: Case, constants: frozenset[str], device: str) -> tuple[str, str]:
-    ((inputs, outputs),), model = case.test.data_sets, onnx.ModelProto()
-    model.CopyFrom(case.test.model)
+    ((inputs, outputs),), model = case.test.data_sets, copy.deepcopy(case.test.model)
     feeds = dict(zip((x.name for x in model.graph.input), map(_array, inputs), strict=True))
     for name in sorted(constants):
         model.graph.initializer.append(onnx.numpy_helper.from_array(feeds.pop(name), name))
@@ -123,12 +129,43 @@ def _judge_form(case: Case, constants: frozenset[str], device: str) -> tuple[str
     with np.errstate(all="ignore"):
         result = program(*feeds.values()) if program else evaluate(mod, list(feeds.values()))
     results = list(result) if len(outputs) > 1 else [result]
+    expected = list(map(_array, outputs))
+    if not (difference := _difference(case, results, expected)):
+        return "pass", ""
+    for source, values in second_opinions(model, feeds):
+        rounded = [x.astype(like.dtype) for x, like in zip(values, expected, strict=True)]
+        if not _difference(case, results, rounded):
+            return "disputed", f"as {source} gives"
+    return "wrong", difference
+
+
+def _difference(case: Case, results: list[Any], expected: list[Any]) -> str:
     try:
-        expected = list(map(_array, outputs))
         Runner.assert_similar_outputs(expected, results, case.test.rtol, case.test.atol)
     except AssertionError as error:
-        return "wrong", " ".join(str(error).split())[:400]
-    return "pass", ""
+        return " ".join(str(error).split())[:400]
+    return ""
+
+
+def second_opinions(model: Any, feeds: dict[str, Any]) -> Iterator[tuple[str, list[Any]]]:
+    """Some cases expect what their own graph does not give, or one order of rounding."""
+    with np.errstate(all="ignore"):
+        yield "ONNX's reference", ReferenceEvaluator(model).run(None, feeds)
+    has_halves = any(x.dtype == "float16" for x in feeds.values())
+    # In a longer graph, float64 would meet float32 constants.
+    if has_halves or len(model.graph.node) == 1:
+        narrow, wider = ("float16", "float32") if has_halves else ("float32", "float64")
+        wide = copy.deepcopy(model)
+        for attribute in (x for node in nested(wide.graph.node) for x in node.attribute):
+            if (attribute.name, attribute.i) == ("to", onnx.TensorProto.FLOAT16):
+                attribute.i = onnx.TensorProto.FLOAT
+        widened = {n: x.astype(wider) if x.dtype == narrow else x for n, x in feeds.items()}
+        yield f"ONNX's reference in {wider}", ReferenceEvaluator(wide).run(None, widened)
+    if importlib.util.find_spec("onnxruntime"):
+        import onnxruntime
+
+        session = onnxruntime.InferenceSession(model.SerializeToString())
+        yield "ONNX Runtime", session.run(None, feeds)
 
 
 def _array(value: Any) -> np.ndarray:
@@ -136,9 +173,9 @@ def _array(value: Any) -> np.ndarray:
     return onnx.numpy_helper.to_array(value) if is_proto else np.asarray(value)
 
 
-def shuffled(names: Sequence[str], seed: int = 0) -> list[str]:
-    """So that any part of a run is a fair sample."""
-    return random.Random(seed).sample(sorted(names), len(names))
+def shuffled(names: Iterable[str]) -> list[str]:
+    """So that any part of a run is a fair sample, which changes little between releases of ONNX."""
+    return sorted(names, key=lambda name: (zlib.crc32(name.encode()), name))
 
 
 def main() -> int:
@@ -160,7 +197,7 @@ def main() -> int:
 
     cases, total = load_cases()
     print(f"onnx {onnx.__version__} has {total} node tests, of which {len(cases)} count")
-    chosen = [name for name in shuffled(list(cases))[args.start :] if re.search(args.match, name)]
+    chosen = [name for name in shuffled(cases)[args.start :] if re.search(args.match, name)]
     lines = args.results.read_text().splitlines() if args.results.exists() else []
     records = {record["case"]: record for record in map(json.loads, lines)}
     waiting = [name for name in chosen if name not in records]

@@ -398,14 +398,10 @@ def test_pieces_have_the_sizes_and_order_asked_for(device):
     ("opset", "nodes", "message"),
     [
         (17, "y = Dropout(x, , yes)", "Dropout .* training_mode"),
-        (19, 'y = Pad <mode = "wrap"> (x, pads)', "Pad .* wrap .* negative pads"),
         (17, 'y = RoiAlign <mode = "max"> (x, x, x)', "RoiAlign .* mode max"),
-        (28, 'y = SpaceToDepth <blocksize = 2, mode = "CRD"> (x)', "SpaceToDepth .* mode CRD"),
         (6, "y = Add <broadcast = 1, axis = 2> (x, pair)", "Add .* by an axis"),
         (9, "y, m, v = BatchNormalization(x, pair, pair, pair, pair)", "BatchNorm.* training"),
         (17, "y = ConvTranspose <output_shape = [9, 9]> (x, x)", "ConvTranspose .* output_shape"),
-        (17, "z, y = MaxPool <kernel_shape = [2, 2]> (x)", "MaxPool .* only its first output"),
-        (23, "z = Det(x) y = NonMaxSuppression(z, z)", "Det, NonMaxSuppression"),
         (23, "y = RMSNormalization <axis = 1> (x, pair)", "imported: relax.nn.rms_norm requires"),
         (19, "y = Cast <to = 18> (x)", "Cast .* cannot hold FLOAT8E4M3FNUZ"),
         (19, 'y = Pad <mode = "reflect"> (x, pads)', "at least 3, for Pad to reflect 2"),
@@ -428,8 +424,10 @@ def test_what_would_be_wrong_is_refused(opset, nodes, message):
 
 
 def test_every_unsupported_op_is_named_at_once():
-    model = parse("g (float[2, 2] x) => (float y) { a = my.Relu(x) b = DFT(a) y = STFT(b, b) }")
-    with pytest.raises(UsageError, match=r"DFT, STFT, my.Relu"):
+    model = parse(
+        "g (float[2, 2] x) => (float y) { a = my.Relu(x) b = Multinomial(a) y = RandomNormalLike(b) }"
+    )
+    with pytest.raises(UsageError, match=r"Multinomial, RandomNormalLike, my.Relu"):
         from_onnx(model)
 
 

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 import onnx
-from tvm import relax
+from tvm import relax, topi
 
 from relax_fuse.ir import dtypes
 
@@ -18,7 +18,7 @@ R = relax.op
 _FP8 = ("float8_e4m3fn", "float8_e5m2")
 
 
-def _dtype(code: int) -> str:
+def dtype_named(code: int) -> str:
     dtype = onnx.helper.tensor_dtype_to_np_dtype(code).name
     if dtype not in dtypes.SUPPORTED:
         raise ValueError(f"kernels cannot hold {onnx.TensorProto.DataType.Name(code)}")
@@ -44,12 +44,26 @@ def _to_fp8(node: Node, x: relax.Expr, source: str, dtype: str) -> relax.Expr:
 
 def _cast(node: Node) -> relax.Expr | None:
     """TVM overlooks `saturate`, and cannot test an fp8 number on its way to an integer."""
-    dtype = _dtype(node.attrs["to"]) if node.op == "Cast" else str(node.inputs[1].ty.dtype)
+    dtype = dtype_named(node.attrs["to"]) if node.op == "Cast" else str(node.inputs[1].ty.dtype)
     if dtype in _FP8:
         return _to_fp8(node, node.inputs[0], node.dtype, dtype)
+    if node.op == "CastLike":  # A Cast is worked out while importing, if its input is known.
+        code = onnx.helper.np_dtype_to_tensor_dtype(dtypes.numpy_dtype(dtype))
+        return node.apply("Cast", node.inputs[0], to=code)
     if node.dtype in dtypes.NARROW_FLOATS and dtype in dtypes.INTEGERS:
         return node.stock(R.astype(node.inputs[0], "float32"))
     return None
+
+
+def _bit_cast(node: Node) -> relax.Expr:
+    x, dtype = node.inputs[0], dtype_named(node.attrs["to"])
+    if dtypes.itemsize(dtype) != dtypes.itemsize(node.dtype):
+        raise ValueError(f"{node.dtype} and {dtype} differ in width")
+    # A boolean is a byte of 0 or 1.
+    x = node.builder.emit(R.astype(x, "uint8")) if node.dtype == "bool" else x
+    bits = "uint8" if dtype == "bool" else dtype
+    x = x if x.ty.dtype == bits else node.builder.emit_te(topi.reinterpret, x, bits)
+    return R.astype(x, dtype)
 
 
 def _spread(node: Node, at: int, dtype: str) -> relax.Expr:
@@ -67,9 +81,9 @@ def _spread(node: Node, at: int, dtype: str) -> relax.Expr:
 def _quantize(node: Node) -> relax.Expr:
     """TVM adds the zero point before it rounds, and rounds to a whole number even for fp8."""
     dtype = str(node.inputs[2].ty.dtype) if node.has(2) else "uint8"
-    dtype = _dtype(code) if (code := node.attrs.get("output_dtype")) else dtype
+    dtype = dtype_named(code) if (code := node.attrs.get("output_dtype")) else dtype
     precision = str(node.inputs[1].ty.dtype)
-    precision = _dtype(code) if (code := node.attrs.get("precision")) else precision
+    precision = dtype_named(code) if (code := node.attrs.get("precision")) else precision
     precision = precision if precision in dtypes.FLOATS else "float64"
     steps = R.astype(R.astype(node.inputs[0], precision) / _spread(node, 1, precision), "float32")
     steps = steps if dtype in _FP8 else R.round(steps)
@@ -81,7 +95,7 @@ def _quantize(node: Node) -> relax.Expr:
 
 def _dequantize(node: Node) -> relax.Expr:
     dtype = str(node.inputs[1].ty.dtype)
-    dtype = _dtype(code) if (code := node.attrs.get("output_dtype")) else dtype
+    dtype = dtype_named(code) if (code := node.attrs.get("output_dtype")) else dtype
     steps = R.astype(node.inputs[0], "float32")
     steps = steps - _spread(node, 2, "float32") if node.has(2) else steps
     return R.astype(steps * _spread(node, 1, "float32"), dtype)
@@ -99,6 +113,7 @@ def _dynamic_quantize(node: Node) -> relax.Expr:
 
 
 CONVERTERS: dict[str, Converter] = {
+    "BitCast": _bit_cast,
     "Cast": _cast,
     "CastLike": _cast,
     "DequantizeLinear": _dequantize,

@@ -119,6 +119,13 @@ def _squeeze(node: Node) -> relax.Expr | None:
     return R.squeeze(x, list(axes))
 
 
+def _unsqueeze(node: Node) -> relax.Expr | None:
+    """TVM refuses a scalar, which ONNX's own definitions pass."""
+    if node.has(1) and not node.inputs[1].ty.ndim:
+        return R.expand_dims(node.inputs[0], node.known(1))
+    return None
+
+
 def _reshape(node: Node) -> relax.Expr | None:
     if (shape := node.numbers(1)) is None:
         raise ValueError("its shape depends on data")
@@ -181,4 +188,5 @@ CONVERTERS: dict[str, Converter] = {
     "Reshape": _reshape,
     "Squeeze": _squeeze,
     "Tile": _tile,
+    "Unsqueeze": _unsqueeze,
 }

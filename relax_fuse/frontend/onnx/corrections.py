@@ -1,4 +1,4 @@
-"""The ONNX ops to which TVM gives a wrong value, dtype or shape."""
+"""The ONNX ops to which TVM gives a wrong value, dtype or shape, and their kin that it lacks."""
 
 from __future__ import annotations
 
@@ -10,8 +10,7 @@ from tvm import relax
 
 from relax_fuse.ir.dtypes import widened
 
-from ..extents import are_equal, shape_of, wide
-from ..limits import Limit
+from ..extents import are_equal, shape_of
 from .node import Converter, Node
 
 R = relax.op
@@ -109,6 +108,14 @@ def _layer_norm(node: Node) -> relax.Expr | None:
     return y if node.output_count == 1 else relax.Tuple([y, *statistics])
 
 
+def _lp_norm(node: Node) -> relax.Expr:
+    if (order := node.attrs.get("p", 2)) not in (1, 2):
+        raise ValueError(f"its p must be 1 or 2, not {order}")
+    x, zero = node.inputs[0], relax.const(0, node.dtype)
+    norm = node.apply(f"ReduceL{order}", x, relax.const([node.attrs.get("axis", -1)], "int64"))
+    return R.where(R.equal(norm, zero), zero, x / norm)
+
+
 def _local_response_norm(node: Node) -> relax.Expr:
     """TVM has it only in float32, for windows of odd sizes."""
     x, size = node.inputs[0], node.attrs["size"]
@@ -121,6 +128,17 @@ def _local_response_norm(node: Node) -> relax.Expr:
         for name, default in (("alpha", 1e-4), ("beta", 0.75), ("bias", 1))
     )
     return x / R.power(bias + alpha * R.reshape(means, shape), beta)
+
+
+def _cumulative(scan: Callable[..., relax.Expr]) -> Converter:
+    def convert(node: Node) -> relax.Expr:
+        (axis,), x = node.known(1), node.inputs[0]
+        is_exclusive = bool(node.attrs.get("exclusive"))
+        if not node.attrs.get("reverse"):
+            return scan(x, axis, exclusive=is_exclusive)
+        return R.flip(scan(R.flip(x, axis), axis, exclusive=is_exclusive), axis)
+
+    return convert
 
 
 def _batch_norm(node: Node) -> relax.Expr:
@@ -137,17 +155,6 @@ def _sequence_insert(node: Node) -> relax.Expr | None:
     return node.stock(sequence, tensor, relax.const(len(sequence) + position, "int64"))
 
 
-def _pad(node: Node) -> None:
-    """TVM would read outside an axis that is too short to be reflected."""
-    pads = node.setting(1, node.attrs.get("pads"))
-    if node.text("mode", "") == "reflect" and node.shape and pads:
-        axes, half = node.setting(3, range(len(node.shape))) or [], len(pads) // 2
-        for axis, before, after in zip(axes, pads[:half], pads[half:], strict=True):
-            if (most := max(before, after)) > 0:
-                kept = wide(node.shape[axis] + min(before, 0) + min(after, 0))
-                node.limits.append(Limit(kept, most + 1, None, f"for Pad to reflect {most}"))
-
-
 def _unique(node: Node) -> relax.Expr | None:
     """TVM's inverse indices keep the shape of the input, and then fail its own check."""
     return None if "axis" in node.attrs else node.stock(R.reshape(node.inputs[0], [-1]))
@@ -155,13 +162,16 @@ def _unique(node: Node) -> relax.Expr | None:
 
 CONVERTERS: dict[str, Converter] = {
     "BatchNormalization": _batch_norm,
+    "CumProd": _cumulative(R.cumprod),
+    "CumSum": _cumulative(R.cumsum),
     "Dropout": _dropout,
     "IsInf": _is_inf,
     "LRN": _local_response_norm,
     "LayerNormalization": _layer_norm,
+    "LpNormalization": _lp_norm,
     "MeanVarianceNormalization": _mean_variance_norm,
     "OneHot": _one_hot,
-    "Pad": _pad,
+    "OptionalHasElement": lambda node: None if node.inputs else relax.const(False),
     "ReduceL1": _reduction(R.abs),
     "ReduceL2": _reduction(R.abs),
     "ReduceLogSum": _reduction(R.log),

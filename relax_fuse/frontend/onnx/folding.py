@@ -16,11 +16,15 @@ import onnx
 from onnx.reference import ReferenceEvaluator
 from tvm import tirx
 
+from relax_fuse.ir.dtypes import HALVES
+
 from ..extents import is_provable, simplified, wide
 
 #: In elements. Anything larger is data, and is left to the kernels.
 LARGEST = 64
-DTYPES = ("bool", "int32", "int64", "float32", "float64")
+DTYPES = ("bool", "int32", "int64", *HALVES, "float32", "float64")
+#: A longer `Range` stays an op, as kernels reason about positions, but not about tables of them.
+_MOST_AXES = 8
 
 #: These only move elements: those of the first operand, or for Concat of all.
 _MOVES = (
@@ -29,7 +33,7 @@ _MOVES = (
 )
 _OF_NUMBERS = (
     *("And", "Cast", "Ceil", "ConstantOfShape", "Floor"),
-    *("Not", "Or", "Pow", "ReduceProd", "Sqrt"),
+    *("Not", "Or", "Pow", "Range", "ReduceProd", "Relu", "Sqrt"),
 )
 
 
@@ -79,21 +83,28 @@ def vector(extents: Sequence[Any]) -> np.ndarray:
     return of_extents(np.fromiter(extents, object, len(extents)))
 
 
+def evaluate(op: str, values: Sequence[Any], attrs: Mapping[str, Any], opset: int) -> np.ndarray:
+    """By ONNX's reference."""
+    feeds = {f"x{at}": x for at, x in enumerate(values) if x is not None}
+    names = ["" if x is None else f"x{at}" for at, x in enumerate(values)]
+    own = {name: value for name, value in attrs.items() if name != "tvm_custom"}
+    node = onnx.helper.make_node(op, names, ["y"], **own)
+    untyped = [[onnx.ValueInfoProto(name=name) for name in end] for end in (feeds, ["y"])]
+    graph = onnx.helper.make_graph([node], op, *untyped)
+    return np.asarray(ReferenceEvaluator(graph, {"": opset}).run(None, feeds)[0])
+
+
 def fold(op: str, values: Sequence[Any], attrs: Mapping[str, Any], opset: int) -> np.ndarray | None:
     """The result of one of `OPS`, or None to leave it to run time. An absent operand is None."""
-
     if op in ("Squeeze", "Unsqueeze") and "axes" in attrs:
         # In their older forms, ONNX's reference takes the axes one by one, and so shifts them.
         return fold(op, [values[0], np.array(attrs["axes"])], {}, 13)
-
-    def evaluate(*operands: Any) -> np.ndarray:
-        feeds = {f"x{at}": x for at, x in enumerate(operands) if x is not None}
-        names = ["" if x is None else f"x{at}" for at, x in enumerate(operands)]
-        node = onnx.helper.make_node(op, names, ["y"], **attrs)
-        untyped = [[onnx.ValueInfoProto(name=name) for name in end] for end in (feeds, ["y"])]
-        graph = onnx.helper.make_graph([node], op, *untyped)
-        return np.asarray(ReferenceEvaluator(graph, {"": opset}).run(None, feeds)[0])
-
+    if op in ("Squeeze", "Unsqueeze") and len(values) == 2 and values[1] is not None:
+        values = [values[0], values[1].ravel()]  # ONNX's own definitions pass a scalar.
+    if op == "Range" and not _is_range_of_axes(values):
+        return None
+    if op == "ReduceProd" and values[0].dtype.name in HALVES:  # It would round at each step.
+        return None
     if op in ("ConstantOfShape", "Expand") and not _is_small_shape(values[-1]):
         return None
     if op == "Pow" and values[0].dtype.kind == "i" and not _is_natural(values[1]):
@@ -102,16 +113,24 @@ def fold(op: str, values: Sequence[Any], attrs: Mapping[str, Any], opset: int) -
         values = [values[0], _starts_within(values[0], values[1], values[3]), *values[2:]]
     if not any(map(_is_symbolic, values)):
         with np.errstate(invalid="ignore" if op == "Sqrt" else None):
-            result = evaluate(*values)
+            result = evaluate(op, values, attrs, opset)
         return result if result.dtype.name in DTYPES else None
     if op in _MOVES:
         count = len(values) if op == "Concat" else 1
-        return _moved(evaluate, values[:count], values[count:])
+        move = functools.partial(evaluate, op, attrs=attrs, opset=opset)
+        return _moved(move, values[:count], values[count:])
     return _symbolic(op, values, attrs)
 
 
 def _is_symbolic(value: np.ndarray | None) -> bool:
     return value is not None and value.dtype == object
+
+
+def _is_range_of_axes(values: Sequence[np.ndarray]) -> bool:
+    if any(x.dtype != "int64" for x in values):
+        return False
+    start, end, step = (x.item() for x in values)
+    return step != 0 and not range(start, end, step)[_MOST_AXES:]
 
 
 def _is_natural(value: np.ndarray) -> bool:
@@ -129,7 +148,7 @@ def _is_small_shape(shape: np.ndarray) -> bool:
     return not _is_symbolic(shape) and math.prod(shape.ravel().tolist()) <= LARGEST
 
 
-def _moved(evaluate: Any, data: Sequence[Any], settings: Sequence[Any]) -> np.ndarray | None:
+def _moved(move: Any, data: Sequence[Any], settings: Sequence[Any]) -> np.ndarray | None:
     """ONNX's reference moves the elements' places, since it cannot move symbols."""
     if any(map(_is_symbolic, settings)):
         return None
@@ -138,7 +157,7 @@ def _moved(evaluate: Any, data: Sequence[Any], settings: Sequence[Any]) -> np.nd
         np.arange(at, at + x.size).reshape(x.shape) for at, x in zip(starts, data, strict=False)
     ]
     elements = np.concatenate([x.astype(object).ravel() for x in data])
-    chosen = evaluate(*places, *settings)
+    chosen = move([*places, *settings])
     return of_extents(elements[chosen.ravel()].reshape(chosen.shape))
 
 

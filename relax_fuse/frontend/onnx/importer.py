@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -18,51 +20,21 @@ from relax_fuse.ir.dtypes import HALVES, INTEGERS
 from ..extents import are_equal, as_tensor, shape_of
 from ..failures import one_line
 from ..limits import Condition, Limit, with_limits
-from . import (
-    SOURCE_NAMES,
-    activations,
-    agreement,
-    attention,
-    casts,
-    constants,
-    converters,
-    corrections,
-    folding,
-    functions,
-    indexing,
-    pieces,
-    refusals,
-    resizing,
-    slicing,
-    windows,
-)
+from . import SOURCE_NAMES, agreement, constants, folding, functions, indexing, loops, refusals
+from .catalogue import CONVERTERS
 from .node import Node, has_shape
 from .signature import Signature
 
-_CONVERTERS = {
-    op: converter
-    for module in (
-        activations,
-        attention,
-        casts,
-        converters,
-        corrections,
-        indexing,
-        pieces,
-        resizing,
-        slicing,
-        windows,
-    )
-    for op, converter in module.CONVERTERS.items()
-}
 #: Each is several of Relax's ops, between which a half would overflow or lose its digits.
 _COMPOSITES = (
     *("Elu", "FastGelu", "HardSigmoid", "HardSwish", "Mish", "Selu", "Shrink", "Softplus"),
     *("GlobalLpPool", "InstanceNormalization", "LRN", "LpPool", "Mean", "Softsign", "Sum"),
-    *("ReduceL2", "ReduceLogSum", "ReduceSumSquare"),
+    *("LpNormalization", "ReduceL2", "ReduceLogSum", "ReduceSumSquare"),
 )
 #: These take integers, and compute with fractions.
 _OF_REALS = ("ReduceL2", "ReduceLogSum", "Shrink")
+#: In which one converter spells the ops that it builds on.
+_OPSET_OF_CONVERTERS = 21
 #: These give one output, which may be a tuple.
 _SEQUENCE_MAKERS = (
     *("Identity", "Optional", "OptionalGetElement", "SplitToSequence"),
@@ -124,6 +96,8 @@ class _Importer(stock.ONNXGraphImporter):
             elif node.op_type == "If":
                 attrs = self._parse_attr(node.attribute)
                 results = self._if(inputs[0], attrs["then_branch"], attrs["else_branch"])
+            elif node.op_type in ("Loop", "Scan"):
+                results = self._unrolled(node, inputs)
             elif not refusals.has_converter(node):
                 results = self._expanded(node, inputs)
             else:
@@ -157,6 +131,16 @@ class _Importer(stock.ONNXGraphImporter):
         finally:
             self._nodes, self.opset = outer
 
+    def _unrolled(self, proto: Any, inputs: list[Any]) -> list[relax.Expr]:
+        node = self._node(proto.op_type, inputs, self._parse_attr(proto.attribute), self.opset)
+        body = functools.partial(self._inlined, node.attrs["body"])
+        try:
+            return (
+                loops.scan(node, body) if node.op == "Scan" else loops.loop(node, body, self._value)
+            )
+        except (UsageError, ValueError) as error:
+            raise refusals.refusal(node.op, proto.name, str(error)) from None
+
     def _fields(self, value: relax.Expr) -> list[relax.Expr]:
         if isinstance(value, relax.Tuple):
             return list(value.fields)
@@ -175,10 +159,11 @@ class _Importer(stock.ONNXGraphImporter):
         results = self._fields(self.bb.emit(relax.If(condition, *branches)))
         return list(map(self._with_shape, results, *(branch.body.fields for branch in branches)))
 
-    def _inlined(self, graph: Any) -> list[relax.Expr]:
+    def _inlined(self, graph: Any, inputs: Sequence[relax.Expr] = ()) -> list[relax.Expr]:
         outer = self._nodes
         self._nodes = outer | {w.name: relax.const(self._parse_array(w)) for w in graph.initializer}
         self._nodes |= _sparse_weights(graph)
+        self._nodes.update(zip((value.name for value in graph.input), inputs, strict=False))
         self._construct_nodes(graph)
         results, self._nodes = [self._nodes[output.name] for output in graph.output], outer
         return results
@@ -219,24 +204,33 @@ class _Importer(stock.ONNXGraphImporter):
         except Exception as error:
             raise refusals.refusal(op_name, attrs["tvm_custom"]["name"], one_line(error)) from None
 
-    def _convert(self, op: str, inputs: Any, attrs: Any, opset: int) -> Any:
+    def _node(self, op: str, inputs: Any, attrs: Any, opset: int) -> Node:
         values = list(map(self._value, inputs))
         stored = list(map(self._stored, inputs))
-        context = self.limits, self._signature, self.bb, self._stock
-        node = Node(op, opset, inputs, values, stored, attrs, *context)
+        context = self.limits, self._signature, self.bb, self._stock, self._applied
+        return Node(op, opset, inputs, values, stored, attrs, *context)
+
+    def _applied(self, op: str, inputs: Sequence[Any], attrs: dict[str, Any]) -> relax.Expr:
+        operands = [x if x is None else self.bb.normalize(x) for x in inputs]
+        attrs = attrs | {"tvm_custom": {"name": "", "num_outputs": 1}}
+        result = self.bb.normalize(self._convert(op, operands, attrs, _OPSET_OF_CONVERTERS))
+        return self._with_shape(result)
+
+    def _convert(self, op: str, inputs: Any, attrs: Any, opset: int) -> Any:
+        node = self._node(op, inputs, attrs, opset)
+        values = node.values
         refusals.check_node(node)
         if stray := indexing.stray_index(node):
             if not self._branch_depth:
                 raise ValueError(stray)
             # A branch may never run, so the error is left to its kernel, and nothing is folded.
-            return self.bb.normalize(_CONVERTERS[op](node))
+            return self.bb.normalize(CONVERTERS[op](node))
         if op == "Size" and node.shape is not None:
             return self._bind(folding.vector([math.prod(node.shape)]).reshape(()))
         are_known = (x is None or v is not None for x, v in zip(inputs, values, strict=True))
-        if op in folding.OPS and all(are_known):
-            own = {name: value for name, value in attrs.items() if name != "tvm_custom"}
-            if (value := folding.fold(op, values, own, opset)) is not None:
-                return self._bind(value)
+        may_fold = op in folding.OPS and all(are_known)
+        if may_fold and (value := folding.fold(op, values, attrs, opset)) is not None:
+            return self._bind(value)
         node = agreement.agreed(node)
         if op in _COMPOSITES and node.dtype in HALVES:
             return self._computed_in(node, "float32")
@@ -244,7 +238,7 @@ class _Importer(stock.ONNXGraphImporter):
             return self._computed_in(node, "float64")
         # TVM folds these on weights too, and some of its converters need the result constant.
         is_folded = op in ("Gather", "Reshape") and all(map(_is_constant, inputs))
-        if op in _CONVERTERS and not is_folded and (result := _CONVERTERS[op](node)) is not None:
+        if op in CONVERTERS and not is_folded and (result := CONVERTERS[op](node)) is not None:
             return self.bb.normalize(result)
         return self._stock(node)
 

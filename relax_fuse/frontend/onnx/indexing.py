@@ -51,7 +51,7 @@ def _gather_nd(node: Node) -> relax.Expr:
 
 
 def _reduction(node: Node) -> str:
-    if (name := node.text("reduction", "none")) not in ("none", "add", "mul", "max", "min"):
+    if (name := node.text("reduction", "none")) not in ("none", "add", "mul", "max", "min", "mean"):
         raise ValueError(f"its reduction {name} is not supported")
     return "update" if name == "none" else name
 

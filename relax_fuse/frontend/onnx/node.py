@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import onnx
 from tvm import relax
 
 from ..extents import shape_of
@@ -35,6 +36,7 @@ class Node:
     signature: Signature
     builder: relax.BlockBuilder
     stock_converter: Callable[[Node], relax.Expr]
+    any_converter: Callable[[str, Sequence[Any], dict[str, Any]], relax.Expr]
 
     def has(self, at: int) -> bool:
         return at < len(self.inputs) and self.inputs[at] is not None
@@ -51,6 +53,13 @@ class Node:
         if self.has(at) and self.stored[at] is not None:
             return self.stored[at].numpy().ravel().tolist()
         return self.numbers(at, default)
+
+    def known(self, at: int, default: Any = None) -> Any:
+        """As `setting`, for an input without whose value the op cannot be imported."""
+        if (numbers := self.setting(at, default)) is None:
+            name = onnx.defs.get_schema(self.op).inputs[at].name
+            raise ValueError(f"its {name} must be known while importing")
+        return numbers
 
     def extents(self, at: int) -> list[Any] | None:
         """As `numbers`, for a shape. One that depends on data is read at run time, into symbols."""
@@ -69,6 +78,10 @@ class Node:
         """What TVM makes of the node, with its leading inputs and some attributes replaced."""
         operands = [*inputs, *self.inputs[len(inputs) :]]
         return self.stock_converter(replace(self, inputs=operands, attrs={**self.attrs, **attrs}))
+
+    def apply(self, op: str, *inputs: relax.Expr | None, **attrs: Any) -> relax.Expr:
+        """The result of another ONNX op."""
+        return self.any_converter(op, inputs, attrs)
 
     @property
     def shape(self) -> list[Any] | None:

@@ -27,6 +27,10 @@ def _pieces(node: Node, x: relax.Expr, sizes: list[Any]) -> relax.Expr:
     axis = node.attrs.get("axis", 0) % x.ty.ndim
     starts = map(simplified, itertools.accumulate(sizes, initial=0))
     spans = zip(starts, sizes, strict=False)
+    if node.values[0] is not None and all(isinstance(n, int) for n in sizes):
+        # As slices, the pieces of a shape are known too.
+        bounds = ([relax.const([n], "int64") for n in (at, at + size, axis)] for at, size in spans)
+        return relax.Tuple([node.apply("Slice", x, *each) for each in bounds])
     return relax.Tuple([cut(x, axis, shape_of(x)[axis], *span) for span in spans])
 
 

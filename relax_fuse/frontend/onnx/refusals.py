@@ -15,14 +15,15 @@ from relax_fuse.ir.dtypes import SUPPORTED
 
 from . import STANDARD_DOMAINS
 from .attention import STANDARD_ATTENTION
+from .catalogue import CONVERTERS
 from .functions import is_function, nested
 from .node import Node, has_shape
 
 #: TVM's suppression of boxes reads GPU memory from the host.
-_KNOWN_OPS = {*stock._get_convert_map(), "If"} - {"NonMaxSuppression", "AllClassNMS"}
+_KNOWN_OPS = {*stock._get_convert_map(), *CONVERTERS, "If", "Loop", "Scan"} - {"AllClassNMS"}
 #: TVM gives nothing, or a placeholder, for the other outputs of these.
-_FIRST_OUTPUT_ONLY = ("Attention", "MaxPool", "SkipLayerNormalization")
-_WRONG_MODES = {"RoiAlign": "max", "SpaceToDepth": "CRD"}
+_FIRST_OUTPUT_ONLY = ("Attention", "SkipLayerNormalization")
+_STRING = onnx.TensorProto.STRING
 #: Before opset 7, an `axis` says where in the first operand the second is broadcast.
 _ALIGNED_BY_AXIS = (
     *("Add", "Div", "Mul", "Pow", "Sub"),
@@ -51,7 +52,13 @@ def check_graph(graph: Any, opset: int) -> None:
     nodes = list(nested(graph.node))
     used = {name for node in nodes for name in node.input if name}
     used |= {value.name for part in _graphs(graph) for value in part.output}
+    strings = {x.name for x in graph.input if x.type.tensor_type.elem_type == _STRING}
+    strings |= {
+        x.name for part in _graphs(graph) for x in part.initializer if x.data_type == _STRING
+    }
     for node in nodes:
+        if strings.intersection(node.input):
+            raise refusal(node.op_type, node.name, "kernels cannot hold strings")
         if op_of(node) in _FIRST_OUTPUT_ONLY and used.intersection(node.output[1:]):
             raise refusal(node.op_type, node.name, "only its first output is computed")
 
@@ -79,14 +86,8 @@ def check_node(node: Node) -> None:
             raise ValueError("it broadcasts by an axis, as before opset 7")
     if node.op == "BatchNormalization" and node.opset < 14 and node.output_count > 1:
         raise ValueError("it is in training mode, in the form of before opset 14")
-    if node.op == "Pad" and node.has(2) and node.stored[2] is None:
-        raise ValueError("its constant_value is not a constant")
-    if node.op == "Pad" and node.text("mode", "") == "wrap":
-        pads = [n for n in node.setting(1) or [] if isinstance(n, int)]
-        if any(n < 0 for n in pads) and any(n > 0 for n in pads):
-            raise ValueError("its mode wrap is not supported with negative pads")
-    if node.op in _WRONG_MODES and node.text("mode", "") == _WRONG_MODES[node.op]:
-        raise ValueError(f"its mode {_WRONG_MODES[node.op]} is not supported")
+    if node.op == "RoiAlign" and node.text("mode", "") == "max":
+        raise ValueError("its mode max is not supported")
 
 
 def check_outputs(graph: Any, main: relax.Function) -> None:

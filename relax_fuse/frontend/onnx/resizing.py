@@ -62,8 +62,29 @@ _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 def _resize(node: Node) -> relax.Expr | None:
     if node.opset < 11:
         return _upsample(node)
+    is_crop = node.text("coordinate_transformation_mode", "") == "tf_crop_and_resize"
+    if is_crop and "axes" in node.attrs and "keep_aspect_ratio_policy" not in node.attrs:
+        return _over_all_axes(node)
     axes = _resized_axes(node, node.setting(2, []), node.setting(3, []))
     return None if _suits_tvm(node, axes) else _by_tables(node, axes)
+
+
+def _over_all_axes(node: Node) -> relax.Expr:
+    """TVM crops only if the region and the sizes or scales are given for every axis."""
+    shape, attrs = shape_of(node.inputs[0]), dict(node.attrs)
+    chosen, sizes = list(attrs.pop("axes")), node.known(3, [])
+    if sizes and not all(isinstance(n, int) for n in [*shape, *sizes]):
+        raise ValueError("it crops some axes to sizes, which needs a static shape")
+    region = np.array([[0] * len(shape), [1] * len(shape)], "float32")
+    region[:, chosen] = np.reshape(node.known(1), (2, -1))
+    whole = np.array(shape, "int64") if sizes else np.ones(len(shape), "float32")
+    whole[chosen] = sizes or node.known(2)
+    operands = [
+        relax.const(region.ravel()),
+        *[None] * bool(sizes),
+        relax.const(whole, whole.dtype.name),
+    ]
+    return node.apply("Resize", node.inputs[0], *operands, **attrs)
 
 
 def _upsample(node: Node) -> relax.Expr:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from tvm import relax
@@ -9,6 +10,7 @@ from tvm import relax
 from ..extents import shape_of
 from ..limits import Limit
 from .node import Converter, Node
+from .patches import places_of_maxima
 
 R = relax.op
 
@@ -35,16 +37,30 @@ def _shared_out(node: Node, totals: list[int]) -> list[int]:
     return before + after
 
 
-def _evenly_padded(node: Node) -> relax.Expr | None:
+def _with_pads(node: Node) -> Node:
     """TVM's automatic pads overlook the dilation, or round the number of windows down."""
     if node.text("auto_pad", "") not in _SAME:
-        return None
+        return node
     totals = []
     kernel = node.attrs.get("kernel_shape") or shape_of(node.inputs[1])[2:]
     for extent, stride, span in _windows(node, kernel):
         spare = 0 if stride == 1 else (_static(extent, "auto_pad") - 1) % stride
         totals.append(max(span - spare - 1, 0))
-    return node.stock(auto_pad=b"NOTSET", pads=_shared_out(node, totals), ceil_mode=0)
+    explicit = {"auto_pad": b"NOTSET", "pads": _shared_out(node, totals), "ceil_mode": 0}
+    return replace(node, attrs=node.attrs | explicit)
+
+
+def _evenly_padded(node: Node) -> relax.Expr:
+    return _with_pads(node).stock()
+
+
+def _max_pool(node: Node) -> relax.Expr:
+    node = _with_pads(node)
+    maxima = node.builder.normalize(node.stock())
+    if node.output_count == 1:
+        return maxima
+    maxima = node.builder.emit(maxima)
+    return relax.Tuple([maxima, places_of_maxima(node, maxima)])
 
 
 def _lp_pool(node: Node) -> relax.Expr | None:
@@ -83,14 +99,6 @@ def _conv_transpose(node: Node) -> relax.Expr | None:
     return node.stock(auto_pad=b"NOTSET", pads=[max(n, 0) for n in pads], output_padding=extras)
 
 
-def _max_unpool(node: Node) -> relax.Expr | None:
-    """TVM reads the pads as one pair for each axis."""
-    if (pads := node.attrs.get("pads")) is None:
-        return None
-    rank = len(pads) // 2
-    return node.stock(pads=[n for axis in range(rank) for n in pads[axis::rank]])
-
-
 def _roi_align(node: Node) -> relax.Expr | None:
     """TVM takes off the half pixel before it scales the regions, and ONNX after."""
     default = "half_pixel" if node.opset >= 16 else "output_half_pixel"
@@ -115,8 +123,7 @@ CONVERTERS: dict[str, Converter] = {
     "Conv": _evenly_padded,
     "ConvTranspose": _conv_transpose,
     "LpPool": _lp_pool,
-    "MaxPool": _evenly_padded,
+    "MaxPool": _max_pool,
     "MaxRoiPool": _max_roi_pool,
-    "MaxUnpool": _max_unpool,
     "RoiAlign": _roi_align,
 }

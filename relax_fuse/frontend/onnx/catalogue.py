@@ -1,0 +1,31 @@
+"""Our converters, which are asked ahead of TVM's."""
+
+from . import (
+    activations,
+    attention,
+    casts,
+    converters,
+    corrections,
+    indexing,
+    integer_products,
+    logarithms,
+    movements,
+    patches,
+    pieces,
+    pivoting,
+    recurrent,
+    resizing,
+    slicing,
+    spectra,
+    windows,
+)
+
+CONVERTERS = {
+    op: converter
+    for module in (
+        *(activations, attention, casts, converters, corrections, indexing, integer_products),
+        *(logarithms, movements, patches, pieces, pivoting, recurrent, resizing, slicing),
+        *(spectra, windows),
+    )
+    for op, converter in module.CONVERTERS.items()
+}
