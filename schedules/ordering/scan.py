@@ -1,7 +1,8 @@
 """Scans. A team of threads takes a row tile by tile, and carries its total from each to the next.
 
 Where rows are too few to fill the GPU they are cut into parts, and a first launch totals each part.
-No block waits for another, so the order of the sums is fixed.
+No block waits for another, so the order of the sums is fixed. Where a long row does not start on a
+vector, the tiles cover its aligned middle, and its ends are scanned before and after them.
 """
 
 from __future__ import annotations
@@ -14,18 +15,19 @@ from dataclasses import dataclass, replace
 from relax_fuse.emit.emitter import Emitter, Given
 from relax_fuse.emit.launch import Launch, when
 from relax_fuse.emit.spelling import Parameters, c_type, index_type
-from relax_fuse.emit.tiling import Lanes, position
+from relax_fuse.emit.tiling import Lanes, Position, position
 from relax_fuse.emit.vectors import lane_count
 from relax_fuse.ir.axes import estimate, power_of_two_at_least, power_of_two_at_most
 from relax_fuse.ir.index import ONE, ZERO, Index, as_index, ceil_div, clamped
-from relax_fuse.ir.node import Rewriter
+from relax_fuse.ir.node import Rewriter, substitute
 from relax_fuse.ir.ordering import Prefix
 from relax_fuse.ir.value import FALSE, TRUE, Tensor, Value, identity, less, load, op
+from relax_fuse.kinds.kernel import Store
 from relax_fuse.kinds.ordering import ScanKernel
 from relax_fuse.target.hardware import Hardware
 from relax_fuse.target.options import Options
 
-from ..row.layout import runs_across
+from ..row.layout import column_lanes, row_start, runs_across
 from .calls import parts_of_rows
 
 _THREADS, _FEWEST_THREADS = 256, 128
@@ -71,7 +73,12 @@ def schedule_scan(kernel: ScanKernel, options: Options) -> list[Launch]:
 
 
 def _along(kernel: ScanKernel, length: float, hardware: Hardware) -> _Layout:
-    run = max(lane_count(kernel.accesses, kernel.length), _SHORTEST_RUN)
+    column = kernel.ordered[0].axis
+    is_peeled = row_start(kernel, column) is not None
+    lanes = (
+        column_lanes(kernel, column) if is_peeled else lane_count(kernel.accesses, kernel.length)
+    )
+    run = max(lanes, _SHORTEST_RUN)
     runs, most = min(length / run, _THREADS * _ELEMENTS), max(_ELEMENTS // run, 1)
     # Warps need no barrier, so each has a row to itself while that leaves few tiles for it.
     is_many = estimate(kernel.axes[0].extent) >= 32 * hardware.sm_count
@@ -129,15 +136,22 @@ class _Writer:
         self._blocks = ceil_div(row.extent // layout.row_lanes, layout.teams) * parts
         block, thread = emitter.place(self._blocks, self._threads)
         self._part, self._u = block % parts, emitter.unroll("u", layout.runs)
+        start = None if layout.is_across else row_start(kernel, prefix.axis)
+        #: What the tiles cover. So many runs lie inside a peeled row, wherever it starts.
+        self._middle = kernel.length
+        if start:
+            self._middle = (kernel.length - (layout.run - 1)) // layout.run * layout.run
         if layout.is_across:
             self._member, team = thread // layout.teams, thread % layout.teams
             self._run = Lanes(emitter.unroll("part", layout.run), ZERO, 1, layout.run)
         else:
             self._member, team = thread % layout.team, thread // layout.team
-            self._run = Lanes.unroll(emitter, layout.run, kernel.length)
+            self._run = Lanes.unroll(emitter, layout.run, self._middle)
         self._row_lane = emitter.unroll("row_lane", layout.row_lanes, lanes=True)
         vector = block // parts * layout.teams + team
         self._row = position(vector, self._row_lane, layout.row_lanes, row.extent)
+        start = substitute(start or ZERO, {row: self._row.index})
+        self._head = ceil_div(start, layout.run) * layout.run - start
 
         combine = {"add": "Sum", "mul": "Product"}[prefix.combine]
         shape = f"{layout.team}, {layout.teams if layout.is_across else 1}, {self._threads}"
@@ -146,8 +160,7 @@ class _Writer:
         emitter.line(f"{c_type(prefix.dtype)} carries[] = {{{carries}}};")
 
     def totalling(self, totals: Tensor) -> Launch:
-        with self._tiles():
-            pass
+        self._pass(())
         total = Given(totals.dtype, self._row_lane.free)
         self._emitter.provide(total, "carries", (), self._row_lane)
         is_mine = op("logical_and", self._row.live, less(self._member, ONE))
@@ -157,11 +170,7 @@ class _Writer:
     def scanning(self, totals: Tensor | None = None) -> Launch:
         if totals:
             self._carry_in(totals)
-        with self._tiles() as (place, live):
-            stores = self._kernel.rewritten(place).stores
-            self._emitter.compute(*(store.value for store in stores))
-            for store in stores:
-                self._emitter.store(store.tensor, store.offset, store.value, live)
+        self._pass(self._kernel.stores)
         direction = "across" if self._layout.is_across else "along"
         return self._launch(f"teams of {self._layout.team}, {direction} memory")
 
@@ -179,30 +188,56 @@ class _Writer:
         with self._loop("earlier", ceil_div(self._parts, layout.team * layout.run)) as step:
             part = (step * layout.team + self._member) * layout.run + run.index
             total = load(totals, [self._total_at(clamped(part, self._parts))])
-            self._scan(total, less(part, self._part), ZERO, 1)
+            self._scan(total, less(part, self._part), ZERO, run.index)
 
-    @contextmanager
-    def _tiles(self) -> Iterator[tuple[Rewriter, Value]]:
-        """Scans each tile of the block's part. Yields what places an expression there."""
-        kernel, layout, prefix = self._kernel, self._layout, self._prefix
-        steps = ceil_div(ceil_div(kernel.length, layout.tile), self._parts)
+    def _pass(self, stores: Sequence[Store]) -> None:
+        """Scans the block's part of its rows, and makes `stores` on the way."""
+        layout, emitter, ends = self._layout, self._emitter, self._ends()
+        emitter.fetch(self._placed(at)(self._prefix.term) for at in ends)
+        for head in ends[:1]:
+            with emitter.block("{"):
+                self._tile(stores, head, ZERO, ZERO)
+        steps = ceil_div(ceil_div(self._middle, layout.tile), self._parts)
         with self._loop("step", steps) as step:
             run = ((self._part * steps + step) * layout.runs + self._u) * layout.team + self._member
-            at = self._run.of(run, kernel.length)
-            place = Rewriter({kernel.axes[0]: self._row.index, prefix.axis: at.index})
-            place.done[prefix] = self._scan(place(prefix.term), at.live, self._u, layout.runs)
-            yield place, op("logical_and", self._row.live, at.live)
+            at = self._run.of(run, self._middle)
+            self._tile(stores, replace(at, index=self._head + at.index), self._u, self._run.index)
+        for tail in ends[1:]:
+            with emitter.block("{"):
+                self._tile(stores, tail, ZERO, ZERO)
 
-    def _scan(self, term: Value, live: Value, u: Index, runs: int) -> Given:
+    def _ends(self) -> list[Position]:
+        """This thread's terms before the tiles and after them, if the row is peeled."""
+        length, member = self._kernel.length, self._member
+        if self._middle is length:
+            return []
+        last = self._head + self._middle + member
+        is_head = op("logical_and", less(self._part, ONE), less(member, self._head))
+        is_tail = op("logical_and", less(self._parts - 2, self._part), less(last, length))
+        return [Position(member, is_head), Position(last % length, is_tail)]
+
+    def _placed(self, at: Position) -> Rewriter:
+        return Rewriter({self._kernel.axes[0]: self._row.index, self._prefix.axis: at.index})
+
+    def _tile(self, stores: Sequence[Store], at: Position, u: Index, within_run: Index) -> None:
+        place, prefix = self._placed(at), self._prefix
+        place.done[prefix] = self._scan(place(prefix.term), at.live, u, within_run)
+        self._emitter.compute(*(place(store.value) for store in stores))
+        live = op("logical_and", self._row.live, at.live)
+        for store in stores:
+            self._emitter.store(store.tensor, place(store.offset), place(store.value), live)
+
+    def _scan(self, term: Value, live: Value, u: Index, within_run: Index) -> Given:
         emitter, layout = self._emitter, self._layout
-        at = (self._row_lane * runs + u) * layout.run + self._run.index
+        runs, run = int(u.hi) + 1, int(within_run.hi) + 1
+        at = (self._row_lane * runs + u) * run + within_run
         terms, padded = Given(term.dtype, at.free), op("select", live, term, self._identity)
         emitter.compute(padded)
-        emitter.line(f"{c_type(term.dtype)} terms[{layout.row_lanes * runs * layout.run}];")
+        emitter.line(f"{c_type(term.dtype)} terms[{layout.row_lanes * runs * run}];")
         emitter.provide(terms, "terms", (), at)
         emitter.line(f"{emitter.each(terms)}{emitter.text(terms)} = {emitter.text(padded)};")
         is_exclusive = str(self._prefix.is_exclusive).lower()
-        emitter.line(f"Scan::tile<{runs}, {layout.run}, {is_exclusive}>(terms, carries);")
+        emitter.line(f"Scan::tile<{runs}, {run}, {is_exclusive}>(terms, carries);")
         return terms
 
     @contextmanager

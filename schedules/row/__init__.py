@@ -1,12 +1,14 @@
 """Kernels in which a team of threads shares a row: reductions, norms and softmax.
 
-A row that fits is loaded once and stays in registers through all of its reductions and stores.
-A longer one is streamed once for each round of reductions that depend on one another. A peak and
-what is measured against it, as in softmax and argmax, are one round.
+A row that fits is loaded once and stays in registers through all of its reductions and stores,
+be they those of a block or of a cluster. A longer one is streamed once for each round of reductions
+that depend on one another. A peak and what is measured against it, as in softmax and argmax, are
+one round.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -16,14 +18,14 @@ from typing import Any
 from relax_fuse.emit.emitter import Emitter, Given
 from relax_fuse.emit.launch import Launch
 from relax_fuse.emit.overwriting import leave_to_owners
-from relax_fuse.emit.spelling import Parameters, c_type, index_type
+from relax_fuse.emit.spelling import Parameters, c_type, index_type, literal
 from relax_fuse.emit.tiling import Position, position
 from relax_fuse.ir import dtypes
 from relax_fuse.ir.axes import estimate, power_of_two_at_least
 from relax_fuse.ir.index import ONE, ZERO, Axis, Index, Role, Var, as_index, ceil_div
 from relax_fuse.ir.node import Node, Rewriter, find, substitute
 from relax_fuse.ir.peaks import AgainstPeak
-from relax_fuse.ir.value import TRUE, Op, Reduce, Value, before_widening, const, less, op
+from relax_fuse.ir.value import TRUE, Op, Reduce, Value, before_widening, const, identity, less, op
 from relax_fuse.kinds.kernel import Kernel, Store
 from relax_fuse.target.options import Options
 
@@ -71,16 +73,26 @@ def _columns_of(kernel: Kernel) -> list[Axis]:
 
 
 def _launch(kernel: Kernel, layout: Layout, options: Options) -> Launch:
-    emitter, threads = Emitter(Parameters(kernel.outputs)), layout.team * layout.teams
-    blocks = ceil_div(kernel.axes[0].extent // layout.row_lanes, layout.teams)
-    writer = _RowWriter(emitter, kernel, layout, *emitter.place(blocks, threads), options)
+    emitter, threads = Emitter(Parameters(kernel.outputs)), layout.threads
+    blocks = ceil_div(kernel.axes[0].extent // layout.row_lanes, layout.teams) * layout.blocks
+    block, thread = emitter.place(blocks, threads)
+    in_cluster = block % layout.blocks * threads + thread
+    writer = _RowWriter(emitter, kernel, layout, block // layout.blocks, in_cluster, options)
     writer.write()
     schedule = (
         f"teams of {layout.team}, {'across' if layout.is_across else 'along'} memory, "
         f"{'held in registers' if writer.holds_rows else 'streamed'}"
     )
-    headers = ("cuda/reduce.cuh",)
-    return Launch(schedule, emitter.parameters, emitter.lines, blocks, threads, headers=headers)
+    is_cluster = layout.blocks > 1
+    return Launch(
+        schedule + f" by clusters of {layout.blocks}" * is_cluster,
+        emitter.parameters,
+        emitter.lines,
+        blocks,
+        threads,
+        headers=("row/cluster_team.cuh" if is_cluster else "cuda/reduce.cuh",),
+        cluster=layout.blocks,
+    )
 
 
 @dataclass(frozen=True)
@@ -101,13 +113,15 @@ class _RowWriter:
         kernel: Kernel,
         layout: Layout,
         block: Index,
-        thread: Var,
+        thread: Index,
         options: Options,
     ) -> None:
         self._kernel, self._layout, self._options = kernel, layout, options
         self._emitter, columns = emitter, _columns_of(kernel)
         (row,) = kernel.axes
-        self._threads = layout.team * layout.teams
+        self._threads = layout.threads
+        #: Numbers the reductions that a cluster shares.
+        self._shared = itertools.count()
         if layout.is_across:
             self._member, team = thread // layout.teams, thread % layout.teams
         else:
@@ -135,6 +149,9 @@ class _RowWriter:
         return all(cover.step is None for cover in self._columns.values())
 
     def write(self) -> None:
+        if (blocks := self._layout.blocks) > 1:
+            count = sum(x.axis.role is Role.COLUMN for x in self._kernel.reductions)
+            self._emitter.line(f"const ClusterTeam<{blocks}, {self._threads}, {count}> team;")
         with self._emitter.checks_last():
             streamed = [column for column, cover in self._columns.items() if cover.step]
             followers = followers_of_peaks(self._kernel, streamed)
@@ -264,10 +281,14 @@ class _RowWriter:
     def _share(self, reduction: Reduce, total: Value) -> None:
         """Combines the members' totals, which then stand for `reduction`."""
         layout, t = self._layout, c_type(total.dtype)
-        if layout.team > 1:
+        combine = f"[]({t} a, {t} b) {{ return {reduction.combine}(a, b); }}"
+        if layout.blocks > 1:
+            start = literal(identity(reduction.combine, total.dtype))
+            arguments = f"{self._emitter.array(total)}, {start}, {combine}"
+            self._emitter.line(f"team.reduce<{next(self._shared)}, {t}>({arguments});")
+        elif layout.team > 1:
             stride = layout.teams if layout.is_across else 1
             shape = f"{layout.team}, {stride}, {self._threads}, {self._options.hardware.warp_size}"
-            combine = f"[]({t} a, {t} b) {{ return {reduction.combine}(a, b); }}"
             self._emitter.line(f"all_reduce<{shape}>({self._emitter.array(total)}, {combine});")
         self._place.done[reduction] = self._place_ends.done[reduction] = total
 

@@ -13,6 +13,8 @@ from relax_fuse.ir.value import Reduce
 from relax_fuse.kinds.kernel import Kernel, Store
 from relax_fuse.target.options import Options
 
+from .rounds import followers_of_peaks, rounds_of
+
 BLOCK_THREADS = 128
 #: What a thread holds of a row where its team may be of any size.
 ELEMENTS_PER_THREAD = 16
@@ -26,6 +28,9 @@ _LONG_ROW = 8192
 _STREAMING_TEAM, _SHARING_VECTORS = 512, 10_000
 #: A shorter row does not repay treating its ends apart.
 _SHORTEST_PEELED = 1024
+_LONGEST_IN_A_BLOCK = 16384
+#: The threads of a cluster's block and the elements that each holds, the quickest first.
+_CLUSTER_BLOCKS, _MOST_BLOCKS = ((256, 64), (512, 64)), 8
 _ALIGNED = as_index(1 << 10)
 
 
@@ -42,13 +47,21 @@ class Layout:
     is_across: bool
     #: What a symbolic row is known not to exceed; None if it may be of any length.
     longest: int | None = None
+    #: A team that is spread over several blocks is a cluster, and has them to itself.
+    blocks: int = 1
+
+    @property
+    def threads(self) -> int:
+        return self.team * self.teams // self.blocks
 
 
 def choose_layout(kernel: Kernel, column: Var, longest: int | None, options: Options) -> Layout:
     """`column` is the longest of the kernel's column axes."""
     if runs_across(kernel, column):
         return _across_layout(kernel, column, options)
-    return _along_layout(kernel, column, longest, options)
+    return _cluster_layout(kernel, column, options) or _along_layout(
+        kernel, column, longest, options
+    )
 
 
 def runs_across(kernel: Kernel, column: Var) -> bool:
@@ -60,6 +73,23 @@ def runs_across(kernel: Kernel, column: Var) -> bool:
         for axis in (column, row)
     )
     return across > along
+
+
+def _cluster_layout(kernel: Kernel, column: Var, options: Options) -> Layout | None:
+    """For a long row that is passed over more than once, if a cluster's registers hold it."""
+    length = column.extent.constant or 0
+    if not options.hardware.has_clusters or options.is_linked or length <= _LONGEST_IN_A_BLOCK:
+        return None
+    rounds = rounds_of(kernel, followers_of_peaks(kernel, [column]))
+    passes = sum(reductions[0].axis is column for reductions in rounds)
+    if passes + any(column in store.free for store in kernel.stores) < 2:
+        return None
+    lanes = column_lanes(kernel, column)
+    for threads, elements in _CLUSTER_BLOCKS:
+        each = min(max(elements // lanes, 1), held_vectors(lanes))
+        if (blocks := math.ceil(length / (lanes * each * threads))) <= _MOST_BLOCKS:
+            return Layout(threads * blocks, 1, 1, is_across=False, blocks=blocks)
+    return None
 
 
 def _along_layout(kernel: Kernel, column: Var, longest: int | None, options: Options) -> Layout:

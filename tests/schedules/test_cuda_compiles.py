@@ -116,6 +116,7 @@ def one_graph_of_each_kind():
         attention.CASES["float32"].module,
         module(op.matmul, ids, ((16, 40), "int64")),
         module(lambda x: op.permute_dims(x * x + x), ((100, 72), "bfloat16")),
+        module(op.nn.softmax, ((200, 50_257), "float16")),
         module(lambda x: op.sum(x), ((1 << 20,), "float16")),
         module(lambda *args: op.scatter_elements(*args, reduction="max"), x, ids, x),
         module(orderings, ((9, 50_000), "int8"), ((1, 1), "float32"), ((1, 1), "int32")),
@@ -140,7 +141,7 @@ def test_every_kind_of_kernel_assembles(arch, compile_cuda):
     assert {Path(header).stem for header in {*HEADERS} - used} == {
         "sm_90a": {"ampere"},
         "sm_120": on_hopper,
-    }.get(arch, {*on_hopper, "dependent_launch"})
+    }.get(arch, {*on_hopper, "dependent_launch", "cluster_team"})
 
 
 def test_each_header_includes_what_it_uses(compile_cuda):

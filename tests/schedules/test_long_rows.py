@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 from support.graphs import bind, module, uniform
 from support.layers import nn, op
+from support.targets import target_for
 
 import relax_fuse
 from relax_fuse.runner import build
+from relax_fuse.testing import assert_fused
 
 pytestmark = pytest.mark.filterwarnings("ignore:invalid value", "ignore:divide by zero")
 
@@ -29,13 +31,42 @@ def body_of(program):
 
 
 @pytest.mark.parametrize(("rows", "launches"), [(6, 1), (8, 3)], ids=["streamed", "in parts"])
-def test_softmax_of_long_rows_reads_them_twice(device, rows, launches):
+def test_without_clusters_softmax_reads_long_rows_twice(device, rows, launches):
     x = awkward_rows(rows, 40_001)
     mod = module(nn.softmax, x)
-    program = build(mod, device=device)
+    program = build(mod, device=device, target=target_for("sm_80", device))
     np.testing.assert_allclose(program(x), softmax(x), rtol=4e-6)
-    assert len(relax_fuse.explain(mod).kernels) == launches
+    assert program.cuda_source.count("RF_INLINE void kernel_") == launches
     assert launches > 1 or body_of(program).count("load<4, 4>") == 2
+
+
+def test_a_cluster_reads_a_long_row_once(device):
+    x = awkward_rows(6, 40_001)
+    program = build(module(nn.softmax, x), device=device, target=target_for("sm_90a", device))
+    np.testing.assert_allclose(program(x), softmax(x), rtol=4e-6)
+    assert "ClusterTeam<" in body_of(program) and body_of(program).count("load<4, 4>") == 1
+
+
+@pytest.mark.slow
+def test_a_cluster_takes_gathers_and_reductions_of_any_type(device):
+    def graph(table, ids, gain):
+        rows = bind(op.take(table, ids, 0) * gain)
+        return nn.log_softmax(rows), op.argmax(rows, 1), op.max(op.astype(rows, "int8"), 1)
+
+    mod = module(graph, ((4, 33_000), "bfloat16"), ((3,), "int32"), ((33_000,), "bfloat16"))
+    report = assert_fused(mod, device=device, target=target_for("sm_90a", device))
+    assert "by clusters" in report.kernels[0].schedules[0]
+
+
+@pytest.mark.parametrize(
+    ("rows", "length"), [(9, 1031), pytest.param(3, 20_002, marks=pytest.mark.slow)]
+)
+def test_a_scan_of_odd_length_moves_its_middle_as_vectors(device, rows, length):
+    x = np.round(9 * uniform(rows, length)).astype("float16")
+    mod = module(lambda x: op.cumsum(x, 1, "float32") + op.astype(x, "float32"), x)
+    program = build(mod, device=device)
+    np.testing.assert_array_equal(program(x), x.astype("f4").cumsum(1) + x)
+    assert "load<8, 8>" in body_of(program)
 
 
 @pytest.mark.parametrize(("rows", "launches"), [(6, 1), (8, 2)], ids=["streamed", "in parts"])

@@ -38,6 +38,7 @@ _KERNEL_VARIETIES = (
     "interleaving",
     "across",
     "streamed",
+    "by clusters",
     "windows",
 )
 

@@ -105,6 +105,7 @@ void copy_async(u32 to, u64 from, u32 bytes, u32 source_bytes);
 void copy_async_commit();
 void copy_async_wait(u32 groups_left);
 void copy_async_arrive(u32 barrier, bool increment);
+void store_async(u32 to, u64 word, u32 barrier);
 // `blocks` is a multicast mask, or -1 for the one block that `to` is in.
 void tensor_load(u32 to, u64 map, int rank, const s32* corner, u32 barrier, int blocks);
 void tensor_store(u64 map, int rank, const s32* corner, u32 from);

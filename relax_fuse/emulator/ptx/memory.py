@@ -130,6 +130,12 @@ def _copy(op: Instruction) -> str:
     return f"::emu::copy_async({addresses}, {op.read(size)}, {source_size});"
 
 
+@MODELS.add(r"st\.async(\.weak)?\.shared::cluster\.mbarrier::complete_tx::bytes\.b64")
+def _send(op: Instruction) -> str:
+    to, word, barrier = op.operands
+    return f"::emu::store_async({op.address(to)}, {op.read(word)}, {op.address(barrier)});"
+
+
 @MODELS.add(r"cp\.async\.wait_all")
 def _wait_for_all_copies(op: Instruction) -> str:
     return "::emu::copy_async_commit(); ::emu::copy_async_wait(0);"

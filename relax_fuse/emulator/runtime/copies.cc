@@ -1,4 +1,4 @@
-// cp.async, and the bulk and tensor copies of the TMA unit.
+// cp.async, st.async, and the bulk and tensor copies of the TMA unit.
 #include "machine.h"
 
 namespace emu {
@@ -238,6 +238,20 @@ void copy_async_arrive(u32 address, bool increment) {
   start_transfer({place.block, &barrier, false, [&barrier, &copies, end = copies.issued()] {
     copies.complete_up_to(end);
     arrive(barrier, 1);
+  }});
+}
+
+void store_async(u32 to, u64 word, u32 barrier_address) {
+  const SharedPlace place = locate(Space::cluster, to);
+  const SharedPlace signalled = locate(Space::cluster, barrier_address);
+  if (signalled.block != place.block) fault("st.async and its mbarrier are in different blocks");
+  check_aligned(place.offset, sizeof word, "shared address of st.async");
+  MBarrier& barrier = find_mbarrier(signalled);
+  begin_async_access(place, sizeof word, true, false);
+  start_transfer({place.block, &barrier, true, [place, word, &barrier] {
+    memcpy(place.block->shared->bytes + place.offset, &word, sizeof word);
+    end_async_access(place, sizeof word, true);
+    complete_bytes(barrier, sizeof word);
   }});
 }
 

@@ -15,6 +15,10 @@ template <int Cluster> RF_INLINE void sync_cluster() {
   }
 }
 
+// The halves of that barrier, ordering nothing but `publish_barriers`.
+RF_INLINE void arrive_at_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" : : : "memory"); }
+RF_INLINE void await_cluster() { asm volatile("barrier.cluster.wait;" : : : "memory"); }
+
 // What `own` points to in this block's shared memory, in that of the cluster's block `block`.
 template <int Cluster, class T> RF_INLINE const T* in_block(int block, const T* own) {
   u64 address = reinterpret_cast<u64>(own);

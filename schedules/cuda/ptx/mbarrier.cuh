@@ -6,6 +6,13 @@
 
 namespace rf::ptx {
 
+// A shared address of this block's, as that of the same place in the cluster's `block`.
+RF_INLINE u32 address_in(u32 block, u32 own) {
+  u32 remote;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(own), "r"(block));
+  return remote;
+}
+
 struct Barrier {
   u32 address;
 
@@ -19,9 +26,15 @@ struct Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" : : "r"(address) : "memory");
   }
   RF_INLINE void arrive_in(u32 block) const {
-    u32 remote;
-    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(address), "r"(block));
+    const u32 remote = address_in(block, address);
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" : : "r"(remote) : "memory");
+  }
+  // Stores `word` at the shared address `to` of the cluster's `block`, and counts its bytes there.
+  RF_INLINE void send_to(u32 block, u32 to, u64 word) const {
+    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b64 [%0], %1, [%2];"
+                 :
+                 : "r"(address_in(block, to)), "l"(word), "r"(address_in(block, address))
+                 : "memory");
   }
   RF_INLINE void arrive_expecting(int bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
