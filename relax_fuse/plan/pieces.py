@@ -1,6 +1,7 @@
-"""Leaves a large product unstored where its readers only reduce its rows and pick from them.
+"""Leaves a large product unstored where its readers only reduce, rank or pick from its rows.
 
-Its GEMM stores the states of each piece of a row, and the picked elements. The readers merge those.
+Its GEMM stores the states or the best few of each piece of a row, and the picked elements. The
+readers merge those.
 """
 
 from __future__ import annotations
@@ -29,7 +30,8 @@ from relax_fuse.ir.index import (
 )
 from relax_fuse.ir.inverses import digits_of, solutions
 from relax_fuse.ir.node import N, Node, Rewriter, find, postorder, substitute
-from relax_fuse.ir.ordering import InOrder
+from relax_fuse.ir.nominees import Nominees
+from relax_fuse.ir.ordering import InOrder, Ranked
 from relax_fuse.ir.pieces import PIECE, Pieces, starts_piece
 from relax_fuse.ir.stage import Stage
 from relax_fuse.ir.value import (
@@ -40,6 +42,7 @@ from relax_fuse.ir.value import (
     Reduce,
     Tensor,
     Value,
+    cast,
     conditional,
     factors,
     index_value,
@@ -51,6 +54,7 @@ from relax_fuse.ir.value import (
 )
 from relax_fuse.kinds.gemm import LONGEST_EPILOGUE, GemmKernel
 from relax_fuse.kinds.kernel import Kernel, Store
+from relax_fuse.kinds.ordering import SortKernel
 from relax_fuse.kinds.pointwise import PointwiseKernel
 from relax_fuse.kinds.row import RowKernel
 from relax_fuse.target.hardware import Hardware
@@ -63,6 +67,8 @@ CACHED_ELEMENTS_PER_SM = 1 << 17
 _FEW_ROWS = 64
 # For each row. They bound the epilogue's registers, and what it stores.
 _MOST_STATES, _MOST_PICKS = 8, 4
+#: The largest k of a top-k, by the word that holds a score and its column.
+_MOST_NOMINEES = {"uint32": 8, "uint64": 4}
 
 _Columns = tuple[Index, ...]
 
@@ -95,7 +101,8 @@ def only_reduced(
 
 def _is_by_row(stage: Stage, product: Tensor) -> bool:
     is_small = estimate(stage.tensor.size) * PIECE < estimate(product.size)
-    return is_small and not stage.ordered and not factors(stage.reduction)
+    is_ranked_if_ordered = isinstance(stage.ordered, Ranked | None)
+    return is_small and is_ranked_if_ordered and not factors(stage.reduction)
 
 
 def _reduces_all(stage: Stage, product: Tensor) -> bool:
@@ -182,26 +189,35 @@ class _Rewriting:
         self._pieces = ceil_div(self._n.extent, PIECE)
         self._states: dict[Value, Tensor] = {}
         self._picks: dict[_Columns, Tensor] = {}
+        self._nominees: dict[tuple[Value, ...], Tensor] = {}
 
     def gemm(self, stages: Sequence[Stage], readers: Sequence[Kernel]) -> GemmKernel | None:
         picks = sum(map(len, self._picks))
-        if not 0 < len(self._states) <= _MOST_STATES or picks > _MOST_PICKS:
+        is_crowded = len(self._states) > _MOST_STATES or len(self._nominees) > 1
+        if not (self._states or self._nominees) or is_crowded or picks > _MOST_PICKS:
             return None
         n, offset = self._n, self._row * self._pieces + self._n // PIECE
         stores = [
             Store(x, offset, conditional(starts_piece(n), s)) for s, x in self._states.items()
         ]
+        for words, tensor in self._nominees.items():
+            for at, word in enumerate(words):
+                value = conditional(starts_piece(n), word)
+                stores.append(Store(tensor, offset * len(words) + at, value))
         for columns, tensor in self._picks.items():
             for at, column in enumerate(columns):
                 value = conditional(op("eq", index_value(n), index_value(column)), self._element)
                 stores.append(Store(tensor, self._row * len(columns) + at, value))
         ops = {op for reader in readers for op in reader.ops}
-        reducing = (x for x in stages if x.reduction and x.reduction.axis.extent is n.extent)
+        passes = ((x, x.reduction or x.ordered) for x in stages)
+        reducing = (x for x, along in passes if along and along.axis.extent is n.extent)
         ops = {*self._gemm.ops, *ops.intersection(x.ops[0] for x in reducing)}
         return replace(self._gemm, stores=tuple(stores), ops=tuple(sorted(ops)))
 
     def reader(self, kernel: Kernel) -> Kernel | None:
         """None if it reads the product in any other way."""
+        if isinstance(kernel, SortKernel):
+            return self._among_nominees(kernel)
         if type(kernel) not in (RowKernel, PointwiseKernel):
             return None
         merges: dict[Node, Value] = {}
@@ -213,6 +229,37 @@ class _Rewriting:
                 merges[reduction] = merge
         kernel = kernel.rewritten(Rewriter(definitions=merges, visit=self._picked))
         return None if self._product in kernel.inputs else kernel
+
+    def _among_nominees(self, kernel: SortKernel) -> Kernel | None:
+        """A top-k of the best k of each piece. Those of equal score stay in order of column."""
+        (row,), column, count = kernel.axes, kernel.ordered[0].axis, kernel.count.constant
+        coding, uses = Nominees(kernel.term.dtype, kernel.is_descending), self._loads(kernel.term)
+        is_whole = row.extent is self._rows and column.extent is self._n.extent
+        is_in_order = all(x.offset is row * self._width + column and x.mask is TRUE for x in uses)
+        is_few = count and coding.can_hold(coding.dtype) and count <= _MOST_NOMINEES[coding.word]
+        if not (count and is_few and is_whole and is_in_order):
+            return None
+        in_gemm = {row: self._row, column: self._n, **dict.fromkeys(uses, self._element)}
+        words = tuple(coding.best(substitute(kernel.term, in_gemm), self._n, count))
+        shape = self._rows, self._pieces, as_index(count)
+        tensor = Tensor(f"{self._product.name}_pieces", shape, coding.word)
+        tensor = self._nominees.setdefault(words, tensor)
+        last_piece = (self._width - 1) % PIECE + 1
+        nominee = Axis.of(Role.COLUMN, (self._pieces - 1) * count + min(count, last_piece))
+
+        def word_at(at: Index) -> Value:
+            return load(tensor, [row * self._pieces * count + at])
+
+        def result(old: Ranked) -> Value:
+            score = coding.score(word_at(nominee))
+            new = Ranked.intern(old.is_place, old.is_descending, nominee, score, old.position)
+            if not old.is_place:
+                return cast(new, old.dtype)
+            at = lookup(new, nominee.extent)
+            first = cast(index_value(at // count * PIECE), "int32")
+            return op("add", first, coding.column(word_at(at)))
+
+        return kernel.rewritten(Rewriter({x: result(x) for x in find(Ranked, kernel.roots)}))
 
     def _loads(self, root: Node) -> list[Load]:
         return [use for use in find(Load, [root]) if use.tensor is self._product]

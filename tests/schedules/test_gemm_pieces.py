@@ -71,6 +71,18 @@ def test_a_vocabularys_logits_are_never_stored(build, rows, columns):
     assert not any("product" in refusal.reason for refusal in plan.refusals)
 
 
+def test_a_top_k_of_few_logits_stores_only_the_best_of_each_piece(compile_cuda):
+    def top(k):
+        return module(lambda x, w, _: op.topk(linear(x, w), k), *head(4096, 50257, 768))
+
+    plan = transform.plan_module(top(5))["main"]
+    assert max(tensor.size.constant for tensor in plan.buffers) == 4096 * 786 * 5
+    assert not is_in_pieces(top(50))
+    assert_holds_kernels(
+        compile_cuda(cuda_source([top(5)], "sm_90a"), "sm_90a", NO_LOCAL_MEMORY), 2
+    )
+
+
 def entropy(scores):
     logs = bind(nn.log_softmax(scores))
     return op.sum(op.exp(logs) * logs, -1)
@@ -110,7 +122,7 @@ def test_the_guard_notices_picks_that_are_not_stored(monkeypatch):
 
 
 def test_the_fuzzer_draws_such_graphs():
-    assert is_in_pieces(transform.Normalize()(generate(4547)[0].module()))
+    assert is_in_pieces(transform.Normalize()(generate(1250)[0].module()))
 
 
 def test_a_real_head_keeps_its_sums_in_registers(compile_cuda):
@@ -198,6 +210,35 @@ class TestOnSmallShapes:
             np.testing.assert_allclose(logs, expected.astype("f4"), 1e-6)
         np.testing.assert_array_equal(first, bias.argmax(1))
         np.testing.assert_array_equal(peak, bias.max(1))
+
+    @pytest.mark.parametrize(
+        ("dtype", "k", "largest"),
+        [
+            ("float16", 5, True),
+            pytest.param("bfloat16", 8, False, marks=pytest.mark.slow),
+            pytest.param("float32", 3, True, marks=pytest.mark.slow),
+        ],
+    )
+    def test_a_top_k_is_that_of_a_stable_sort(self, device, dtype, k, largest):
+        def build(x, w, scores):
+            return op.topk(op.astype(linear(x, w), dtype) * scores, k, largest=largest)
+
+        # The last piece has fewer than k columns.
+        x, w = np.full((66, 16), 0.25, "float16"), np.full((4098, 16), 0.25, "float16")
+        scores = np.round(600 * uniform(66, 4098))
+        scores[0], scores[1], scores[2], scores[3] = -np.inf, np.inf, np.nan, 0.0
+        scores[3, 1::2], scores[4, [7, 4097]], scores[5, [9, 70]] = -0.0, -np.nan, (np.inf, -np.inf)
+        scores[6, -2:], scores[7, -2:], scores[8, 64:80], scores[9, 64:80] = 999, -999, 999, -999
+        scores = scores.astype(dtype)
+        mod = module(build, x, w, scores)
+        assert is_in_pieces(mod)
+        values, places = call(mod, device, x, w, scores)
+        keys = np.nan_to_num(scores.astype("f8"), nan=2e9, posinf=1e9, neginf=-1e9)
+        order = np.argsort(-keys if largest else keys, 1, kind="stable")[:, :k]
+        expected = np.take_along_axis(scores, order, 1)
+        np.testing.assert_array_equal(places, order)
+        np.testing.assert_array_equal(values.astype("f4"), expected.astype("f4"))
+        assert values[3].tobytes() == expected[3].tobytes()
 
     def test_a_variance_far_from_zero_keeps_its_digits(self, device):
         x, w = np.zeros((66, 16), "float16"), uniform(203, 16, dtype="float16")

@@ -1,4 +1,4 @@
-"""Graphs that start with a product whose rows are only reduced and picked from."""
+"""Graphs that start with a product whose rows are only reduced, ranked and picked from."""
 
 from __future__ import annotations
 
@@ -19,6 +19,9 @@ def begin(d: Draft) -> None:
     element = d.pick("float16", "bfloat16", "bfloat16", "float32", "int8")
     x = d.param((*d.symbols, d.pick(7, 16, 72)), element)
     columns, out_dtype = d.pick(65, 72, 128, 130, 201), "int32" if element == "int8" else None
+    is_ranked = element in FLOATS and d.chance(0.2)
+    if is_ranked:  # The top-k of a shorter row is a row kernel.
+        columns, d.most_elements = d.pick(4097, 4104, 4160), 900_000
     y = contractions.product(d, x, columns, out_dtype)
     if element in FLOATS and d.chance(0.2):
         y = d.emit(
@@ -26,8 +29,18 @@ def begin(d: Draft) -> None:
         )
     if d.chance(0.5):
         y = d.emit(op.astype(y, "float32"))
-    for _ in range(d.pick(1, 1, 2)):
+    if is_ranked:
+        _rank(d, y)
+    for _ in range(d.pick(1, 1, 2) - is_ranked):
         _read(d, y)
+
+
+def _rank(d: Draft, y: relax.Var) -> None:
+    if d.chance(0.4):
+        y = d.emit(op.add(y, d.operand(shape(y)[-1:], dtype(y))))
+    both = d.emit(op.topk(y, d.pick(1, 2, 3, 4, 8), largest=d.chance(0.7)))
+    for part in d.pick((0,), (1,), (0, 1)):
+        d.emit(relax.TupleGetItem(both, part))
 
 
 def _read(d: Draft, y: relax.Var) -> None:
