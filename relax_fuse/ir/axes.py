@@ -65,10 +65,10 @@ def stride(offset: Index, axis: Var) -> Index | None:
     return polynomial(terms)
 
 
-def is_contiguous(offset: Index, axis: Var) -> bool:
-    """Whether steps of `axis` mostly move `offset` by one element, or by less."""
+def is_contiguous(offset: Index, axis: Var, most: int = 1) -> bool:
+    """Whether steps of `axis` mostly move `offset` by no more than `most` elements."""
     return any(
-        abs(coefficient) == 1 and len(monomial) == 1 and _follows(monomial[0], axis)
+        abs(coefficient) <= most and len(monomial) == 1 and _follows(monomial[0], axis)
         for monomial, coefficient in offset.terms.items()
     )
 

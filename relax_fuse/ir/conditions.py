@@ -81,7 +81,7 @@ def may_be_nonzero(value: Value) -> Value:
         return known.get(part) or _MayBe(TRUE, TRUE if part.dtype in dtypes.FLOATS else FALSE)
 
     def is_opaque(node: Node) -> bool:
-        return not isinstance(node, Op) or node.name not in ("cast", "select", "mul")
+        return not isinstance(node, Op) or node.name not in ("cast", "select", "mul", "zero_unless")
 
     for node in postorder([value], is_opaque):
         assert isinstance(node, Op)
@@ -93,6 +93,8 @@ def may_be_nonzero(value: Value) -> Value:
 def _through(node: Op, first: _MayBe, *others: _MayBe) -> _MayBe:
     if node.name == "select":
         return _MayBe(*(_choice(node.args[0], *sides) for sides in zip(*others, strict=True)))
+    if node.name == "zero_unless":
+        return _MayBe(*(op("logical_and", node.args[0], side) for side in others[0]))
     if node.name == "mul":
         (second,) = others
         both = op("logical_and", first.nonzero, second.nonzero)

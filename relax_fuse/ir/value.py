@@ -299,6 +299,8 @@ def op(name: str, *args: Value) -> Value:
             return first
         if isinstance(last, Const):
             return last
+    elif name == "zero_unless" and first is TRUE:
+        return last
     elif name == "lt" and first is const(0, "int64") and before_widening(last).dtype == "bool":
         return before_widening(last)  # How TVM's `where` tests its condition.
     elif name == "logical_not":

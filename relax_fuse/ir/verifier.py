@@ -15,7 +15,7 @@ from .value import Load, Lookup, Op, Reduce, Tensor, Value
 is_on = False
 
 #: Their operands differ in type.
-_MIXED = ("cast", "select", "reinterpret", "after_lookup")
+_MIXED = ("cast", "select", "reinterpret", "after_lookup", "zero_unless")
 
 
 @tvm_ffi.register_error

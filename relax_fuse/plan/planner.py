@@ -27,8 +27,10 @@ from .duplicates import without_duplicate_stores
 from .group import Group
 from .index_checks import with_checks, without_unused_checks
 from .layouts import channels_last
+from .matrices import weights_as_matrices
 from .overwrites import Overwrites, readers_first
 from .padding import mark_padding
+from .phases import in_phases
 from .pieces import only_reduced, reduce_in_pieces
 from .policy import Policy
 from .reductions import (
@@ -88,6 +90,7 @@ def group_stages(
     kernels, declined = _kernels(stages, needed, copies, whole, abilities)
     if any(isinstance(x, GemmKernel) and whole.intersection(x.outputs) for x in kernels):
         kernels, declined = _kernels(stages, needed, copies, set(), abilities)
+    kernels = weights_as_matrices(list(map(in_phases, kernels)), copies)
     return Grouping(with_summaries(kernels), aliases, [*refusals, *declined])
 
 

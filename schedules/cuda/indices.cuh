@@ -59,4 +59,7 @@ RF_INLINE i64 checked_index(const char* op, i64 index, i64 extent, bool is_check
 // `value` does not depend on `index`, which is computed only to be checked.
 template <class T> RF_INLINE T after_lookup(i64 index, T value) { return value; }
 
+// `value` is known to be zero wherever `condition` fails.
+template <class T> RF_INLINE T zero_unless(bool condition, T value) { return value; }
+
 }  // namespace rf

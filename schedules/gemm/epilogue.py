@@ -18,6 +18,8 @@ from relax_fuse.target.hardware import VECTOR_BYTES
 
 _ROWS, _ROW_STEP, LANES = 4, 4, 8
 _ELEMENT_ROWS, _WARP = 16, 32
+#: Elements this far apart, as in a phase of a transposed convolution, still share sectors.
+_WIDEST_SPACING = 4
 
 
 def staged_dtype(stores: Sequence[Store], sums: Sequence[Value]) -> str:
@@ -43,7 +45,7 @@ def run_of_columns(stores: Sequence[Store], n: Var) -> int:
 def _is_ragged(store: Store, n: Var) -> bool:
     """Whether it runs along memory, but from rows that allow no vector of over two elements."""
     if not is_contiguous(store.offset, n) or n.extent.factor % 4:
-        return is_contiguous(store.offset, n)
+        return is_contiguous(store.offset, n, _WIDEST_SPACING)
     lane = Var("lane", 4)
     offset = substitute(store.offset, {n: Var("vector", n.extent // 4) * 4 + lane})
     run = window(store.tensor, offset, [lane])

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from relax_fuse.ir import dtypes
 from relax_fuse.ir.conditions import all_of, any_of, conjuncts, may_be_nonzero
 from relax_fuse.ir.index import Index, Var, ceil_div
-from relax_fuse.ir.node import substitute
+from relax_fuse.ir.node import Node, Rewriter, substitute
 from relax_fuse.ir.value import Op, Reduce, Value, before_widening, cast, const
 from relax_fuse.kinds.gemm import GemmKernel
 from relax_fuse.target.options import Options
@@ -87,8 +87,13 @@ def read_problem(kernel: GemmKernel, options: Options) -> Problem:
 
 def _sides(product: Reduce, m: Var, n: Var) -> tuple[Value, Value]:
     assert isinstance(product.body, Op) and product.body.name == "mul"
-    first, second = product.body.args
+    first, second = map(Rewriter(visit=_without_hints), product.body.args)
     return (second, first) if n in first.free or m in second.free else (first, second)
+
+
+def _without_hints(node: Node) -> Node:
+    """Where an operand is known to be zero matters only to the range of k."""
+    return node.args[1] if isinstance(node, Op) and node.name == "zero_unless" else node
 
 
 def _as_scaled_fp8(

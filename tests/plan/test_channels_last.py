@@ -42,6 +42,26 @@ def test_operands_from_outside_are_copied_with_channels_last(device, convolve, d
     assert fused(module(convolve, f16(*data), f16(*weights)), device)[-1] == "gemm"
 
 
+@pytest.mark.parametrize(
+    ("convolve", "weights"),
+    [
+        (lambda x, w: nn.conv2d(x, w, kernel_layout="HWIO"), (3, 3, 16, 24)),
+        (lambda x, w: nn.conv2d_transpose(x, w, groups=2, kernel_layout="IHWO"), (16, 3, 3, 24)),
+        (lambda x, w: nn.conv2d_transpose(x, w, strides=2), (16, 24, 3, 3)),
+    ],
+    ids=["outputs last", "transposed in groups", "in phases"],
+)
+class TestCopiedWeights:
+    def test_are_a_matrix_that_tma_loads(self, convolve, weights):
+        mod = module(convolve, f16(2, 16, 9, 9), f16(*weights))
+        gemm = relax_fuse.explain(mod, target="nvidia/nvidia-h100").kernels[-1]
+        assert "mapped" in gemm.schedules[0]
+
+    @pytest.mark.slow
+    def test_give_the_same_results(self, device, convolve, weights):
+        fused(module(convolve, f16(2, 16, 9, 9), f16(*weights)), device)
+
+
 def test_a_copy_that_is_not_padded_does_not_stand_for_one_that_is(device):
     def build(x, of_some, of_all):
         return bind(nn.conv2d(cut(x, 1, 0, 8), of_some)), nn.conv2d(x, of_all)

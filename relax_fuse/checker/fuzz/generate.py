@@ -74,7 +74,7 @@ def _begin(d: Draft) -> None:
         windows.begin(d)
         if d.chance(0.3):
             _step(d, dict.fromkeys((elementwise.binary, views.pad, indexing.take), 1))
-        _step(d, {windows.slide: 1})
+        _step(d, {windows.slide: 2, windows.spread: 1})
     else:
         d.param(d.shape(), d.dtype())
 

@@ -1,4 +1,4 @@
-"""Depthwise convolutions and pools, which few of the tensors in other graphs would suit."""
+"""Convolutions and pools, which few of the tensors in other graphs would suit."""
 
 from __future__ import annotations
 
@@ -11,6 +11,26 @@ from .draft import FLOATS, Draft, dtype, is_static, require, shape
 def begin(d: Draft) -> None:
     d.most_elements = 40_000
     d.operand(d.shape(d.pick(3, 4, 4, 4, 5)), d.dtype(FLOATS))
+
+
+def spread(d: Draft, x: relax.Var) -> None:
+    """A transposed convolution, with channels first or last."""
+    rank, is_last = len(shape(x)) - 2, d.chance(0.5)
+    require(dtype(x) in FLOATS and 1 <= rank <= 3 and all(map(d.least, shape(x))))
+    places, channels = (shape(x)[1:-1], shape(x)[-1]) if is_last else (shape(x)[2:], shape(x)[1])
+    require(is_static(channels))
+    letters = "DHW"[-rank:]
+    layout = f"N{letters}C" if is_last else f"NC{letters}"
+    taps, strides, dilation = (
+        [d.pick(*choices) for _ in places]
+        for choices in ((1, 2, 3, 3, 4, 5), (1, 2, 2, 2, 3, 4), (1, 1, 1, 2, 3))
+    )
+    padding = [d.pick(0, (count - 1) // 2) for count in taps]
+    extra = [d.rng.randrange(stride) for stride in strides]
+    groups = d.pick(1, 1, 2) if channels % 2 == 0 else 1
+    weight = d.operand((channels, d.pick(1, 3, 8, 24), *taps), dtype(x))
+    convolve = getattr(op.nn, f"conv{rank}d_transpose")
+    d.emit(convolve(x, weight, strides, padding, extra, dilation, groups, layout, f"IO{letters}"))
 
 
 def slide(d: Draft, x: relax.Var) -> None:

@@ -172,6 +172,17 @@ def _convolve_transposed(attrs: Any, x: Array, kernel: Array) -> Array:
     return _correlate(attrs, padded, grouped.swapaxes(0, 1), [1] * len(strides))
 
 
+def _zeros_meet_no_number(attrs: Any, x: Bounded, kernel: Bounded) -> Array:
+    """Where a weight that is not finite lies over no input. A transposed convolution has no such
+    term, but one that is run as a plain convolution multiplies the weight by zero."""
+    is_wild = ~(np.isfinite(kernel.lo) & np.isfinite(kernel.hi))
+    if not is_wild.any():
+        return np.zeros((), bool)
+    met = _convolve_transposed(attrs, np.ones(x.shape), is_wild.astype("float64"))
+    of_output = is_wild.reshape(len(is_wild), int(attrs.groups), -1).sum(-1).T
+    return met < of_output.reshape(-1, *[1] * (met.ndim - 2))
+
+
 def _register(suffix: str, convolve: Callable[[Any, Array, Array], Array]) -> None:
     @accumulate(*(f"nn.conv{rank}d{suffix}" for rank in RANKS))
     def compute(site: Site, x: Bounded, kernel: Bounded) -> Bounded:
@@ -180,6 +191,8 @@ def _register(suffix: str, convolve: Callable[[Any, Array, Array], Array]) -> No
         x, kernel = (_as_result_type(operand, site.dtype) for operand in operands)
         terms = x.shape[1] // int(attrs.groups) * math.prod(kernel.shape[2:])
         sums = sum_of_products(functools.partial(convolve, attrs), x, kernel, terms)
+        if convolve is _convolve_transposed:
+            sums = sums.anything_where(_zeros_meet_no_number(attrs, x, kernel))
         return from_plain(sums, attrs.out_layout)
 
 

@@ -59,12 +59,10 @@ def _has_bound_beyond_integers(call: relax.Call) -> bool:
     return any(bound.value < low or bound.value > high for bound in bounds)
 
 
-def _has_rare_layouts(call: relax.Call) -> bool:
+def _is_transposed_or_rarely_laid_out(call: relax.Call) -> bool:
     data, kernel = str(call.attrs.data_layout), str(call.attrs.kernel_layout)
-    if call.attrs.out_layout != data or not (data + kernel).isupper():
-        return True
-    is_plain = data[:2] + kernel[:2] == "NCIO" and all(x[2:] in "DHW" for x in (data, kernel))
-    return _name(call).endswith("transpose") and not is_plain
+    is_rare = call.attrs.out_layout != data or not (data + kernel).isupper()
+    return is_rare or _name(call).endswith("transpose")
 
 
 #: These are left to TVM unless the test holds.
@@ -79,7 +77,7 @@ _ONLY_WHERE: dict[str, Test] = {
     },
     "clip": _has_bound_beyond_integers,
     "nn.pad": lambda call: call.attrs.pad_mode not in ("constant", "replicate", "circular"),
-    **dict.fromkeys(CONVOLUTIONS, _has_rare_layouts),
+    **dict.fromkeys(CONVOLUTIONS, _is_transposed_or_rarely_laid_out),
 }
 
 

@@ -1,4 +1,7 @@
-"""Convolutions in the layouts for which TVM has no TIR."""
+"""Convolutions in the layouts for which TVM has no TIR, and transposed ones in any.
+
+TVM's transposed convolution flips its weights, and they would then not load as a plain matrix.
+"""
 
 from __future__ import annotations
 
