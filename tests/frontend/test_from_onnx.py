@@ -11,6 +11,7 @@ from support.onnx_models import ReferenceEvaluator, floats, ints, parse
 
 from relax_fuse import explain
 from relax_fuse.checker.inputs import load_inputs
+from relax_fuse.checker.reference import evaluate
 from relax_fuse.emulator import KernelFault
 from relax_fuse.errors import UsageError
 from relax_fuse.frontend.onnx import from_onnx
@@ -228,6 +229,28 @@ def test_an_average_leaves_out_what_overhangs_the_pads(device):
     )
     y = build(from_onnx(model), device=device)(np.arange(6, dtype="float32").reshape(1, 1, 6))
     assert y.tolist() == [[[1, 3, 4.5]]]
+
+
+def test_the_indices_of_maxima_count_through_the_whole_tensor():
+    torch = pytest.importorskip("torch")
+    graph = """g (float[b, 2, h, w] x) => (y, places, back) {
+        y, places = MaxPool <kernel_shape = [2, 3], strides = [2, 1], pads = [1, 1, 1, 1]> (x)
+        shape = Shape(x)
+        back = MaxUnpool <kernel_shape = [2, 3]> (y, places, shape) }"""
+    x = np.round(2 * uniform(2, 2, 4, 5))  # With ties, of which the first counts.
+    y, places = torch.nn.functional.max_pool2d(torch.tensor(x), (2, 3), (2, 1), 1, 1, False, True)
+    places = places.numpy() + 20 * np.arange(4).reshape(2, 2, 1, 1)
+    back = np.where(np.isin(np.arange(x.size), places).reshape(x.shape), x, 0)
+    results = evaluate(from_onnx(parse(graph)), [x])
+    for actual, exact in zip(results, [y.numpy(), places, back], strict=True):
+        np.testing.assert_array_equal(actual, exact, strict=True)
+
+
+def test_a_log_softmax_keeps_a_result_near_zero(device):
+    model = parse("g (float[2, 3] x) => (y) { y = LogSoftmax(x) }")
+    y = build(from_onnx(model), device=device)(floats([0, -20, -np.inf], [4, 4, -200]))
+    small, tied = np.exp(-20.0), np.log(2)
+    np.testing.assert_allclose(y, [[-small, -20, -np.inf], [-tied, -tied, -204 - tied]], 1e-6)
 
 
 def test_a_region_rounds_its_corners_away_from_zero(device):

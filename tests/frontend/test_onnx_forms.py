@@ -68,12 +68,35 @@ def test_sparse_constants_and_weights(indices):
     assert result.tolist() == [[0, 12, 0], [0, 0, 20]]
 
 
+@pytest.mark.parametrize(
+    ("form", "expected"),
+    [
+        ("value_float = 1.5", np.float32(1.5)),
+        ("value_floats = [1.5, 2.0]", floats(1.5, 2)),
+        ("value_int = -3", np.int64(-3)),
+        ("value_ints = [1, 2]", ints(1, 2)),
+        ("value = int8[1, 2] {1, 2}", np.array([[1, 2]], "int8")),
+    ],
+)
+def test_a_constant_in_each_dense_form(form, expected):
+    mod = from_onnx(parse(f"g () => (y) {{ y = Constant <{form}> () }}"))
+    np.testing.assert_array_equal(evaluate(mod, []), expected, strict=True)
+
+
+def test_the_pieces_of_a_shape_are_known():
+    model = of_x("""shape = Shape(x) rows, columns = Split <num_outputs = 2> (shape)
+        swapped = Concat <axis = 0> (columns, rows) y = Reshape(x, swapped) z = Neg(y)""")
+    assert evaluate(from_onnx(model), [normal(3, 4, dtype="float32")])[0].shape == (4, 3)
+
+
 def test_a_string_is_refused():
     for form in ('value_string = "a"', 'value = string[1] {"a"}'):
         with pytest.raises(
             UsageError, match="Constant cannot be imported: kernels cannot hold str"
         ):
             from_onnx(parse(f"g (float x) => (y) {{ y = Constant <{form}> () }}"))
+    with pytest.raises(UsageError, match="Equal cannot be imported: kernels cannot hold strings"):
+        from_onnx(parse("g (string[2] x) => (y) { y = Equal(x, x) }", 19))
 
 
 def test_ops_that_the_standard_defines_by_others_fuse():

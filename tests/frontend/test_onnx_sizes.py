@@ -52,6 +52,14 @@ def test_a_mask_as_long_as_the_past_and_the_present_together(device):
     assert program(floats(1, 2), floats(3), floats(1, 0, 2)).tolist() == [1, 0, 6]
 
 
+def test_an_expand_of_a_symbolic_size_that_turns_out_to_be_one():
+    graph = "g (float[m] x, float[n] z) => (y) { shape = Shape(z) y = Expand(x, shape) }"
+    mod = from_onnx(parse(graph))
+    for m, n in ((1, 3), (3, 1), (3, 3)):
+        expected = np.broadcast_to(x := uniform(m), 3)
+        np.testing.assert_array_equal(evaluate(mod, [x, uniform(n)]), expected, strict=True)
+
+
 def test_a_reshape_keeps_every_element(device):
     graph = "g (float[n] x) => (float[] y) { y = Reshape(x, pairs) }"
     program = build(from_onnx(parse(graph, pairs=ints(-1, 2))), device=device)

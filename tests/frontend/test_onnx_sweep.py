@@ -34,6 +34,8 @@ def activations():
             yield case(op, EDGES.astype(dtype))
     for op in ("Mish", "Softplus", "Softsign", "HardSigmoid", "HardSwish", "Sigmoid"):
         yield case(op, FINITE.astype("float16"))
+    for op in ("Log1p", "Expm1") * (onnx.defs.onnx_opset_version() >= 29):
+        yield case(op, EDGES, opset=29)
     yield case("Shrink", WHOLE, bias=1.5, lambd=1.5)
     yield case("Shrink", FINITE, bias=1.0, lambd=-1.0)
     yield case("Clip", EDGES, opset=6, min=-1.0)
@@ -63,6 +65,7 @@ def arithmetic():
     yield case("ArgMax", RNG.integers(0, 2, (4, 5)), axis=-1, select_last_index=1)
     yield case("TopK", normal(3, 6), ints(2), outputs=2, largest=0)
     yield case("CumSum", WHOLE, np.int64(-1), exclusive=1, reverse=1)
+    yield case("LpNormalization", normal(3, 4, dtype="float16", scale=200), axis=0)
 
 
 def quantisation():
@@ -73,6 +76,15 @@ def quantisation():
         yield case("DequantizeLinear", codes, floats(0.1, 2), origins, axis=-2)
     scales, origins = np.abs(normal(2, 3)) / 9, np.ones((2, 3), "uint8")
     yield case("QuantizeLinear", normal(2, 6), scales, origins, block_size=2)
+    image, filters = (
+        RNG.integers(0, 99, (2, 2, 4), "uint8"),
+        RNG.integers(0, 99, (3, 2, 2), "uint8"),
+    )
+    origin, origins = np.uint8(40), np.array([30, 50, 60], "uint8")
+    # The reference has a scale for each filter only in two dimensions.
+    operands = np.float32(0.5), origin, filters[..., None], floats(1, 2, 3), origins
+    result = np.float32(37), np.uint8(128), np.array([900, 0, -900], "int32")
+    yield case("QLinearConv", image[..., None], *operands, *result, pads=[1, 0, 0, 0])
 
 
 def movements():
@@ -88,6 +100,11 @@ def movements():
     yield case("Split", x, ints(3))
     yield case("Concat", [x, normal(3, 1)], axis=-1)
     yield case("Trilu", EDGES[:12].reshape(3, 4), np.int64(-1), upper=0)
+    yield case("Trilu", [x, np.array(1)])
+    yield case("EyeLike", x, k=-1, dtype=onnx.TensorProto.INT32)
+    yield case("Pad", x, ints(-1, 2, 2, -1), mode="wrap")
+    yield case("SpaceToDepth", normal(2, 2, 4, 2), blocksize=2)
+    yield case("ReverseSequence", [normal(3, 4, 2), ints(4, 1, 2)], batch_axis=0, time_axis=1)
     yield case("Gather", [x, ints([-4, 3], [0, -1])], axis=-1)
     yield case("GatherElements", [x, RNG.integers(-4, 4, (3, 5))], axis=1)
     yield case("GatherND", normal(2, 3, 4), RNG.integers(-3, 3, (2, 5, 1)), batch_dims=1)
@@ -105,6 +122,8 @@ def windows():
     # The reference steps through as many channels as there are images.
     yield case("LRN", normal(4, 4, 1, 2, dtype="float64", scale=99), size=2)
     yield case("Conv", normal(1, 2, 5), normal(3, 2, 2), auto_pad="SAME_LOWER")
+    geometry = {"strides": [2, 1], "pads": [1, 0, 0, 1]}
+    yield case("Col2Im", normal(2, 8, 4), ints(4, 3), ints(2, 2), dilations=[1, 2], **geometry)
     sources = ("half_pixel", "asymmetric", "align_corners", "pytorch_half_pixel")
     roundings = ("round_prefer_floor", "ceil", "round_prefer_ceil", "floor")
     for source, rounding in zip(sources, roundings, strict=True):
