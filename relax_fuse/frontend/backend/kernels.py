@@ -22,8 +22,7 @@ from relax_fuse.transform.cached import run_cached
 from relax_fuse.transform.require_shapes import RequireShapes
 from relax_fuse.waiting import showing
 
-#: Ours, and the one that `TORCH_LOGS=fusion` turns on. To turn ours on, PyTorch would import this
-#: package while it is itself being imported, which fails if that is by TVM.
+#: Ours, and the one that `TORCH_LOGS=fusion` turns on.
 _LOGS = (
     (logging.getLogger("relax_fuse"), logging.INFO),
     (torch._logging.getArtifactLogger("torch._dynamo.relax_fuse", "fusion"), logging.DEBUG),
