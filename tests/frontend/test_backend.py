@@ -343,3 +343,15 @@ def test_half_precision_attention(masked):
 
     x, mask = torch.randn(2, 4, 100, 64).half(), torch.rand(100, 100) > 0.3 if masked else None
     torch.testing.assert_close(compiled(attend)(x, mask), attend(x, mask), rtol=4e-3, atol=4e-3)
+
+
+def test_extents_that_only_a_guard_makes_equal(backend_modules):
+    def function(x):
+        again = x[:, ::2, None].expand(-1, -1, 2).flatten(1)
+        return torch.cat([x, again]), torch.where(x > 0, again, x + again)
+
+    fast = torch.compile(function, backend=backend_modules.backend, fullgraph=True, dynamic=True)
+    for length in (6, 10):
+        x = torch.randn(3, length, device=backend_modules.device)
+        torch.testing.assert_close(fast(x), function(x))
+    assert len(backend_modules) == 1

@@ -36,6 +36,7 @@ from . import (  # noqa: F401  They fill CONVERTERS.
     token_attention,
     views,
 )
+from .agreement import in_agreement
 from .assumptions import Symbols
 from .constants import Constants, attribute, tensors_held, to_tvm
 from .op import CONVERTERS, AtenOp, Unsupported, dtype_name, example_of, name_of
@@ -180,7 +181,7 @@ class _Importer:
         elif reason := objection_to(node):
             raise Unsupported(reason)
         elif name in CONVERTERS:
-            result = CONVERTERS[name](op, *args, **kwargs)
+            result = CONVERTERS[name](op, *in_agreement(op, args), **kwargs)
         else:
             result = scalars.arithmetic(op, *args)
         return _as_traced(op, result) if isinstance(example, torch.Tensor) else result
