@@ -58,7 +58,8 @@ class Write(Value):
 class Update:
     """`base`, but with `value` at `place` for each point of `indices` at which `mask` holds.
 
-    Of the points that name one place, the last wins.
+    Of the points that name one place, the last wins. With `combine`, all of them are combined into
+    the old element, in the type of `value`.
     """
 
     base: Tensor
@@ -66,6 +67,7 @@ class Update:
     place: tuple[Index, ...]
     value: Value
     mask: Value = TRUE
+    combine: str | None = None
 
     @property
     def axes(self) -> list[Var]:

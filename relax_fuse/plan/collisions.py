@@ -46,15 +46,55 @@ class Collisions:
     def winners(self, update: Update, source: SourceOp) -> tuple[Value, list[Stage]]:
         """Where an entry is the last to name its place, and the stages that this needs."""
         place = [self._spelled_out(index) for index in update.place]
-        rivals, mask = self._rivals(update, place)
+        rivals, mask = self._rivals(update, place, may_mask=True)
         if not rivals:
             return mask, []
-        named = {at: x for at, x in enumerate(place) if not x.free.isdisjoint(rivals)}
-        # An entry that is not stored beats none.
-        competes = TRUE if update.mask.free.isdisjoint(rivals) else self._spelled_out(update.mask)
-        if size(rivals).hi <= _FEW_ENTRIES and size(rivals).constant is not None:
-            return op("logical_and", mask, _is_last(rivals, [*named.values()], competes)), []
+        if _are_few(rivals):
+            meetings = self._meetings(update, place, rivals).items()
+            beaten = any_of(all_of([less(linear(rivals), at), *meets]) for at, meets in meetings)
+            return op("logical_and", mask, op("logical_not", beaten)), []
+        entries, last, stages = self._from_table(update, place, rivals, source)
+        number = cast(index_value(linear(entries)), last.dtype)
+        return op("logical_and", mask, op("eq", last, number)), stages
+
+    def last_alike(self, update: Update, source: SourceOp) -> tuple[dict[Var, Index], list[Stage]]:
+        """The substitution that takes an entry to the last that names its place, and its stages."""
+        place = [self._spelled_out(index) for index in update.place]
+        entries, _ = self._rivals(update, place, may_mask=False)
+        if not entries:
+            return {}, []
+        last: Value = const(0, "int64")
+        stages: list[Stage] = []
+        if _are_few(entries):
+            for at, meets in self._meetings(update, place, entries).items():
+                last = op("select", all_of(meets), index_value(at), last)
+        else:
+            entries, last, stages = self._from_table(update, place, entries, source)
+        return spread(lookup(last, size(entries), FALSE), entries), stages
+
+    def _competes(self, update: Update, rivals: Sequence[Var]) -> Value:
+        """An entry that is not stored beats none."""
+        return TRUE if update.mask.free.isdisjoint(rivals) else self._spelled_out(update.mask)
+
+    def _meetings(
+        self, update: Update, place: Sequence[Index], rivals: Sequence[Var]
+    ) -> dict[Index, list[Value]]:
+        """For each entry but the first, what must hold for it to be stored in this one's place."""
+        named = [index for index in place if not index.free.isdisjoint(rivals)]
+        competes, meetings = self._competes(update, rivals), {}
+        for entry in map(as_index, range(1, int(size(rivals).hi))):
+            theirs = Rewriter(spread(entry, rivals))
+            alike = (op("eq", index_value(index), index_value(theirs(index))) for index in named)
+            meetings[entry] = [theirs(competes), *alike]
+        return meetings
+
+    def _from_table(
+        self, update: Update, place: Sequence[Index], rivals: Sequence[Var], source: SourceOp
+    ) -> tuple[list[Var], Value, list[Stage]]:
+        """Axes that number the entries, the number of the last in this one's place, and stages."""
+        competes = self._competes(update, rivals)
         # The table also needs the indices that tell apart the other axes of these.
+        named = {at: x for at, x in enumerate(place) if not x.free.isdisjoint(rivals)}
         reached = {*rivals, *competes.free}
         for _ in update.axes:
             reached.update(*(index.free for index in named.values()))
@@ -67,7 +107,7 @@ class Collisions:
         bid = op("select", competes, number, nobody)
         last = Scatter.intern("max", tuple(entries), nobody, ravel(key, shape), bid)
         table, stages = self._table(last, shape, source)
-        return op("logical_and", mask, op("eq", load(table, key, update.mask), number)), stages
+        return entries, load(table, key, update.mask), stages
 
     def _spelled_out(self, index: N) -> N:
         """`index`, unchecked, and in terms of what the integers that it loads are made of."""
@@ -87,7 +127,9 @@ class Collisions:
         is_steady = not any(x.overwrites or x in self._unsteady for x in tensors)
         return is_integral and is_steady and not stage.reduction
 
-    def _rivals(self, update: Update, place: Sequence[Index]) -> tuple[list[Var], Value]:
+    def _rivals(
+        self, update: Update, place: Sequence[Index], *, may_mask: bool
+    ) -> tuple[list[Var], Value]:
         """The axes along which places may repeat, and which entries win along the others."""
         rivals = update.axes
         mask: Value = TRUE
@@ -101,10 +143,8 @@ class Collisions:
                 elif self._trap and isinstance(index, Lookup) and _counts_up(index.value, axis):
                     # Only a negative index, which wraps, can meet a later one.
                     is_last = less(axis.extent, axis + index.extent + 1)
-                    if (
-                        is_last is TRUE
-                        or sum(axis in other.free for other in (*place, update.mask)) == 1
-                    ):
+                    uses = sum(axis in other.free for other in (*place, update.mask))
+                    if is_last is TRUE or (may_mask and uses == 1):
                         rivals.remove(axis)
                         mask = op("logical_and", mask, is_last)
         return rivals, mask
@@ -122,14 +162,8 @@ class Collisions:
         return table, [define(table, lambda _: last, source)]
 
 
-def _is_last(rivals: list[Var], place: list[Index], competes: Value) -> Value:
-    def is_beaten_by(entry: Index) -> Value:
-        theirs = Rewriter(spread(entry, rivals))
-        meetings = (op("eq", index_value(index), index_value(theirs(index))) for index in place)
-        return all_of([less(linear(rivals), entry), theirs(competes), *meetings])
-
-    later = map(as_index, range(1, int(size(rivals).hi)))
-    return op("logical_not", any_of(map(is_beaten_by, later)))
+def _are_few(rivals: Sequence[Var]) -> bool:
+    return size(rivals).hi <= _FEW_ENTRIES and size(rivals).constant is not None
 
 
 def _unchecked(node: Node) -> Node:

@@ -12,14 +12,16 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from relax_fuse.ir.axes import estimate, is_bijection, size, stride
-from relax_fuse.ir.index import ONE, ZERO, Index, Var, unravel
+from relax_fuse.ir.index import ONE, ZERO, Index, Var, ravel, unravel
 from relax_fuse.ir.node import find, substitute
-from relax_fuse.ir.stage import Scatter, Stage, Update, Write, loop_indices
+from relax_fuse.ir.stage import Scatter, Stage, Update, Write, define, loop_indices
 from relax_fuse.ir.value import (
     TRUE,
     Load,
     Lookup,
     Tensor,
+    Value,
+    cast,
     conditional,
     factors,
     identity,
@@ -117,6 +119,11 @@ class _Versions:
             return [_viewing(stage, root, view)]
         if not self._may_overwrite(root, stage):
             return None
+        totalling: list[Stage] = []
+        if update.combine:
+            if 2 * size(update.axes).lo > update.base.size.hi:
+                return None  # One pass over the whole is cheaper than so many totals.
+            update, totalling = self._totalled(stage, update, update.combine)
         version = self._next_version(root, stage)
         wins, helpers = self._collisions.winners(update, stage.ops[0])
         pairs = list(zip(stage.indices, update.place, strict=True))
@@ -125,7 +132,27 @@ class _Versions:
         value = keeping_lookups(update.value, [index for axis, index in pairs if axis is ZERO])
         stored = conditional(op("logical_and", update.mask, wins), value)
         write = _writing(stage, update.indices, Write.intern(version, offset, stored))
-        return [*helpers, write, _viewing(stage, version, view)]
+        return [*totalling, *helpers, write, _viewing(stage, version, view)]
+
+    def _totalled(self, stage: Stage, update: Update, combine: str) -> tuple[Update, list[Stage]]:
+        """The same update without a reduction, for elements too narrow to be combined in memory.
+
+        Each place is totalled in a wider type, in the slot of the last entry that names it.
+        """
+        to_last, helpers = self._collisions.last_alike(update, stage.ops[0])
+        shape = _extents(update.indices)
+        totals = Tensor(f"{stage.tensor.name}_totals", shape, update.value.dtype)
+        slot = substitute(ravel(update.indices, shape), to_last)
+        old = cast(load(update.base, update.place), totals.dtype)
+
+        def body(at: Sequence[Index]) -> Value:
+            own = {x: index for x, index in zip(update.indices, at, strict=True) if x is not ZERO}
+            start = substitute(old, own)
+            return Scatter.intern(combine, tuple(update.axes), start, slot, update.value)
+
+        value = cast(load(totals, update.indices), update.base.dtype)
+        stages = [*helpers, define(totals, body, stage.ops[0])]
+        return replace(update, value=value, combine=None), stages
 
     def _combined(self, stage: Stage, data: Tensor) -> list[Stage] | None:
         """As `_written`, for a scatter with a reduction: it is atomic, and needs no fill."""
@@ -201,9 +228,13 @@ class _Versions:
         return use
 
 
+def _extents(indices: Sequence[Index]) -> tuple[Index, ...]:
+    return tuple(index.extent if isinstance(index, Var) else ONE for index in indices)
+
+
 def _writing(stage: Stage, indices: tuple[Index, ...], write: Write) -> Stage:
-    shape = tuple(index.extent if isinstance(index, Var) else ONE for index in indices)
-    return Stage(Tensor(f"{stage.tensor.name}_rows", shape, write.dtype), indices, write, stage.ops)
+    rows = Tensor(f"{stage.tensor.name}_rows", _extents(indices), write.dtype)
+    return Stage(rows, indices, write, stage.ops)
 
 
 def _viewing(stage: Stage, version: Tensor, view: Load) -> Stage:
@@ -248,7 +279,7 @@ def _updates_of_spares(stages: Sequence[Stage], around: Surroundings) -> set[Sta
     stored, spare = set(around.fresh), set()
     for stage in stages:
         tensor, update = stage.tensor, stage.update
-        if update:
+        if update and not update.combine:
             root = update.base
             while root in sources and sources[root].size is root.size:
                 root = sources[root]

@@ -6,7 +6,7 @@ import types
 import numpy as np
 import pytest
 from support.pytorch_helpers import Function, copies_made, to_numpy, torch
-from support.updates import largest_store
+from support.updates import kernels_of, largest_store
 
 import relax_fuse
 from relax_fuse.bridge.updates import updates_of
@@ -36,6 +36,29 @@ def test_each_spelling_of_a_write_costs_its_rows(backend_modules):
     assert_as_in_eager(fast, function, *args)
     assert largest_store(backend_modules[0]) == args[1].numel() and copies_made(fast, *args) == 0
     assert fast(*args)[1].data_ptr() == caches[1].data_ptr()
+
+
+def test_each_spelling_of_an_accumulation_costs_its_rows(fresh_torch):
+    def function(at, rows, added, put, scattered):
+        added.index_add_(0, at, rows, alpha=2)
+        put.index_put_((at,), rows, accumulate=True)
+        scattered.scatter_add_(0, at[:, None].expand_as(rows), rows)
+
+    rows, *state = (torch.zeros(n, 8, dtype=torch.bfloat16) for n in (3, 64, 64, 64))
+    mod = relax_fuse.from_torch(Function(function), (torch.tensor([1, 2, 1]), rows, *state))
+    assert largest_store(mod) == rows.numel()
+
+
+def test_a_row_that_an_int_selects_compiles_once(backend_modules):
+    def step(cache, row, at):
+        cache.select(1, at).copy_(row)
+
+    fast = torch.compile(step, backend=backend_modules.backend, fullgraph=True, dynamic=True)
+    with torch.device(backend_modules.device):
+        for at in (5, 0, 1, 23):
+            assert_as_in_eager(fast, step, torch.randn(3, 24, 8), torch.randn(3, 8), at)
+    (mod,) = backend_modules
+    assert [len(store.free) for kernel in kernels_of(mod) for store in kernel.stores] == [2]
 
 
 def test_a_position_that_is_an_int_compiles_once(backend_modules):

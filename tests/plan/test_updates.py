@@ -34,6 +34,10 @@ def kinds(mod):
     return [kernel.kind for kernel in kernels_of(mod)]
 
 
+def results_of(mod):
+    return [tensor for kernel in kernels_of(mod) for tensor in kernel.outputs]
+
+
 def by_slice(cache, rows, _):
     return op.slice_scatter(cache, rows, 5, 11, 2, axis=1)
 
@@ -156,6 +160,39 @@ def test_rows_are_added_to_state_with_no_pass_over_it(device):
     kernels = relax_fuse.explain(mod).kernels
     assert [(x.kind, len(x.schedules)) for x in kernels] == [("pointwise", 1), ("scatter", 1)]
     assert_runs(mod, inputs, device, 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "reduction", "count", "options"),
+    [
+        ("float16", "add", 5, {}),
+        ("bfloat16", "add", "n", {}),
+        pytest.param("float16", "add", 20, {"deterministic": True}, marks=pytest.mark.slow),
+        pytest.param("float16", "mul", 1, {}, marks=pytest.mark.slow),
+        pytest.param("int8", "max", 20, {}, marks=pytest.mark.slow),
+    ],
+)
+def test_narrow_state_is_combined_into_by_rows(device, dtype, reduction, count, options):
+    """The terms are too small to move an element unless they are totalled before it is rounded."""
+
+    def graph(totals, at, rows):
+        return op.scatter_nd(totals, at, rows, reduction), op.take(totals, op.squeeze(at, 1), 0)
+
+    mod = updating(graph, ((4096, 8), dtype), ((count, 1), "int64"), ((count, 8), dtype))
+    length = 30 if count == "n" else count
+    assert not any(x.size.lo == 4096 * 8 and not x.overwrites for x in results_of(mod))
+    big = {"float16": 2048, "bfloat16": 256, "int8": 0}[dtype]
+    totals = (big + 2 * (np.arange(4096 * 8).reshape(-1, 8) % 5)).astype(dtype)
+    at = np.resize(ids(7, -1, 7, 4095, 7, 0), (length, 1))
+    rows = (np.arange(length * 8).reshape(-1, 8) % 7 * (1 if dtype == "int8" else 0.25)).astype(
+        dtype
+    )
+    expected = totals.astype("float32")
+    {"add": np.add, "mul": np.multiply, "max": np.maximum}[reduction].at(expected, at[:, 0], rows)
+    pipeline = relax_fuse.get_pipeline(None, **options)
+    new, old = relax_fuse.run(mod, [totals, at, rows], device=device, pipeline=pipeline)
+    np.testing.assert_array_equal(new, expected.astype(dtype))
+    np.testing.assert_array_equal(old, totals[at[:, 0]])
 
 
 def test_a_symbolic_slice_stops_at_the_end(device):

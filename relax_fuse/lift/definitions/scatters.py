@@ -68,6 +68,13 @@ def scatter(
             ),
         )
 
+    def offer(dtype: str, how: str | None) -> None:
+        at = loop_indices((*entries, *trailing))
+        place = (*destination(at[: len(entries)]), *at[len(entries) :])
+        # An empty result has no row for an index to clamp to.
+        mask = op("logical_and", less(ZERO, data.size), is_sent(at[: len(entries)]))
+        call.returned_as(Update(data, at, place, cast(update(at), dtype), mask, how))
+
     if product((*entries, *trailing)) is ZERO:
         call.returns(lambda at: load(data, at))
     elif combine == "update":
@@ -89,12 +96,7 @@ def scatter(
             return branch(op("le", const(0, dtype), entry), fetched, load(data, at))
 
         call.returns(body)
-        at = loop_indices((*entries, *trailing))
-        place = (*destination(at[: len(entries)]), *at[len(entries) :])
-        # An empty result has no row for an index to clamp to.
-        value, has_room = cast(update(at), data.dtype), less(ZERO, data.size)
-        mask = op("logical_and", has_room, is_sent(at[: len(entries)]))
-        call.returned_as(Update(data, at, place, value, mask))
+        offer(data.dtype, None)
     elif combine == "mean":
         # As in PyTorch, the data counts as one term, and a mean of integers is rounded down.
         is_float = data.dtype in dtypes.FLOATS
@@ -110,6 +112,8 @@ def scatter(
         dtype = dtype if dtypes.itemsize(dtype) >= 4 else "int32"
         combined = scattered(data.shape, combine, lambda at: load(data, at), dtype, update)
         call.returns(lambda at: load(combined, at))
+        if dtype != data.dtype:
+            offer(dtype, combine)
 
 
 def _reduction(call: Definition) -> str:
