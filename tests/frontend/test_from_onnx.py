@@ -253,6 +253,32 @@ def test_a_log_softmax_keeps_a_result_near_zero(device):
     np.testing.assert_allclose(y, [[-small, -20, -np.inf], [-tied, -tied, -204 - tied]], 1e-6)
 
 
+def test_a_spectrogram_of_any_length_and_its_inverse():
+    graph = """g (float[b, n, 1] x) => (spectra, frames) {
+        spectra = STFT(x, step, window)
+        frames = DFT <axis = 2, inverse = 1, onesided = 1> (spectra, five) }"""
+    x, window = uniform(2, 12, 1), uniform(5)
+    mod = from_onnx(parse(graph, step=np.array(3), five=np.array(5), window=window))
+    spectra, frames = evaluate(mod, [x])
+    expected = np.stack([x[:, at : at + 5, 0] * window for at in (0, 3, 6)], 1)
+    np.testing.assert_allclose(spectra @ [1, 1j], np.fft.rfft(expected), atol=1e-6)
+    np.testing.assert_allclose(frames[..., 0], expected, atol=1e-6)
+    with pytest.raises(ValueError, match="at least 5, for STFT to have a frame"):
+        evaluate(mod, [x[:, :4]])
+
+
+def test_a_deformable_convolution_of_any_size():
+    graph = """g (float[b, 4, h, w] x, float[b, 16, i, j] offsets, float[b, 8, i, j] mask) => (y) {
+        y = DeformConv <group = 2, offset_group = 2, strides = [2, 1], dilations = [1, 2],
+            pads = [1, 0, 1, 0], kernel_shape = [2, 2]> (x, filters, offsets, bias, mask) }"""
+    model = parse(graph, 19, filters=uniform(6, 2, 2, 2), bias=uniform(6))
+    feeds = {"x": uniform(2, 4, 3, 5), "offsets": 3 * uniform(2, 16, 2, 3)}
+    feeds["mask"] = uniform(2, 8, 2, 3)
+    (expected,) = ReferenceEvaluator(model).run(None, feeds)
+    y = evaluate(from_onnx(model), list(feeds.values()))
+    np.testing.assert_allclose(y, expected, atol=1e-5, strict=True)
+
+
 def test_a_region_rounds_its_corners_away_from_zero(device):
     graph = """g (float[1, 1, 1, 4] x) => (float[] y) {
         y = MaxRoiPool <pooled_shape = [1, 2], spatial_scale = 0.5> (x, region)
@@ -447,10 +473,8 @@ def test_what_would_be_wrong_is_refused(opset, nodes, message):
 
 
 def test_every_unsupported_op_is_named_at_once():
-    model = parse(
-        "g (float[2, 2] x) => (float y) { a = my.Relu(x) b = Multinomial(a) y = RandomNormalLike(b) }"
-    )
-    with pytest.raises(UsageError, match=r"Multinomial, RandomNormalLike, my.Relu"):
+    model = parse("g (float[2, 2] x) => (float y) { a = my.Relu(x) y = Multinomial(a) }")
+    with pytest.raises(UsageError, match=r"Multinomial, my.Relu"):
         from_onnx(model)
 
 

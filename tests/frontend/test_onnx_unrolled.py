@@ -84,7 +84,8 @@ def test_sequences_of_different_lengths_in_both_directions(op, order):
     weights["bias"] = np.concatenate([both("bias_ih"), both("bias_hh")], 1)
     flag = ", linear_before_reset = 1" * (op == "GRU")
     graph = f"""g (float[3, b, 2] x, int32[b] lengths) => (y, h) {{
-        y, h = {op} <hidden_size = 3, direction = "bidirectional"{flag}> (x, w, r, bias, lengths) }}"""
+        y, h = {op} <hidden_size = 3, direction = "bidirectional"{flag}> (x, w, r, bias, lengths)
+    }}"""
     x, lengths, packing = normal(3, 2, 2), np.array([3, 1], "int32"), torch.nn.utils.rnn
     packed, state = layer(packing.pack_padded_sequence(torch.from_numpy(x), lengths.tolist()))
     y = packing.pad_packed_sequence(packed)[0].numpy().reshape(3, 2, 2, 3).swapaxes(1, 2)
@@ -111,7 +112,8 @@ def test_a_symbolic_length_is_refused():
 @pytest.mark.parametrize("is_centred", [0, 1])
 def test_suppression_among_any_number_of_boxes(is_centred):
     graph = f"""g (float[b, n, 4] boxes, float[b, c, n] scores) => (y) {{
-        y = NonMaxSuppression <center_point_box = {is_centred}> (boxes, scores, most, iou, least) }}"""
+        y = NonMaxSuppression <center_point_box = {is_centred}> (boxes, scores, most, iou, least)
+    }}"""
     model = parse(graph, most=ints(4), iou=floats(0.1), least=floats(-0.5))
     mod = from_onnx(model)
     for count in (12, 3):
