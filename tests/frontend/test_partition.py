@@ -52,10 +52,9 @@ def test_custom_ops_with_dynamic_sizes_are_logged_once(agree, caplog):
 
 def test_an_option_makes_it_an_error_that_gives_every_reason(backend_modules):
     def function(x):
-        ids = torch.arange(2, device=x.device)
-        return twice(x), torch.fft.rfft(x).abs(), torch.embedding_bag(x, ids, ids)[:2]
+        return twice(x), torch.fft.rfft(x).abs()
 
-    reasons = "result 1 is not computed.*abs.default: kernels hold no complex64.*twice"
+    reasons = "_fft_r2c.default: it has no converter.*abs.default: kernels hold no complex64.*twice"
     with pytest.raises(Exception, match=reasons):
         torch.compile(function, backend=backend_modules.backend)(torch.randn(4, 4))
     with pytest.raises(Exception, match="unsupported is 'skip'"):

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import random
+import re
 import traceback
 import warnings
 from unittest import mock
@@ -22,6 +23,11 @@ OPS = {op.full_name: op for op in suite.op_db}
 #: Those of `torch.testing.assert_close`, relative and absolute.
 TOLERANCES = {2: (1.6e-2, 1e-5), 4: (1.3e-6, 1e-5), 8: (1e-7, 1e-7)}
 _REFUSAL = "these PyTorch ops cannot be compiled: "
+_HOUSEKEEPING = re.compile(
+    r"(new_)?empty.*|full|fill_|lift_fresh|resize_|set_|as_strided_?|(_unsafe_)?view|reshape|alias"
+    r"|_reshape_alias|detach_?|permute|narrow|slice|select|expand|copy_|clone|contiguous|to|_to_copy"
+    r"|to_dense|item|_local_scalar_dense|is_nonzero|_assert_async|resolve_(conj|neg)"
+)
 #: Equal elements may come in any order, so an index is judged by the element that it names.
 _UNSTABLE = ("argsort", "sort", "topk", "kthvalue", "median", "nanmedian", "mode")
 
@@ -70,16 +76,17 @@ def _judge(op, samples, dynamic):
 
     def through(backend, **settings):
         torch.compiler.reset()
-        return _call(torch.compile(on_each, backend=backend, dynamic=dynamic, **settings), samples)
+        function = torch.compile(on_each, backend=backend, dynamic=dynamic, **settings)
+        return function, _call(function, samples)
 
     expected, reason = _call(on_each, samples), None
     try:
         try:
-            actual = through(functools.partial(compile_graph, options=STRICT), fullgraph=True)
+            ours, actual = through(functools.partial(compile_graph, options=STRICT), fullgraph=True)
         except Exception as error:
             if not (reason := _why_not_ours(error)):
                 raise
-            actual = through(compile_graph)
+            ours, actual = through(compile_graph)
     except Exception as error:
         details = "".join(traceback.format_exception(error))[-3000:]
         try:
@@ -90,8 +97,8 @@ def _judge(op, samples, dynamic):
 
     if mismatch := _first_mismatch(op, samples, actual, expected):
         return Verdict("wrong", mismatch[0], details=mismatch[1][:3000])
-    if not reason and _draws(on_each, samples):
-        reason = "its random numbers are PyTorch's"
+    if not reason and (names := _computed_by_pytorch(ours, samples)):
+        reason = f"PyTorch runs {', '.join(names)} for our kernels"
     return Verdict("pytorch", reason) if reason else Verdict("ours")
 
 
@@ -120,8 +127,8 @@ def _samples(op, dtype, device, seed, count):
     random.Random(f"{seed} {op.full_name}").shuffle(drawn)
     samples = []
     for args, kwargs in drawn:
-        with contextlib.suppress(RuntimeError):  # Eager mode refuses a few of the suite's own.
-            op(*args, **kwargs)
+        with contextlib.suppress(RuntimeError, AssertionError):  # Some need another device.
+            _call(lambda given: [op(*given[0][0], **given[0][1])], [(args, kwargs)])
             samples.append((args, kwargs))
         if len(samples) == count:
             break
@@ -142,14 +149,13 @@ def _copy(x):
     return x.new_empty(0).set_(x.untyped_storage().clone(), x.storage_offset(), x.shape, x.stride())
 
 
-def _draws(function, samples):
-    def state():
-        return [torch.get_rng_state(), *torch.cuda.get_rng_state_all()]
-
-    torch.manual_seed(0)
-    before = state()
-    _call(function, samples)
-    return not all(map(torch.equal, before, state()))
+def _computed_by_pytorch(function, samples):
+    """The ops that PyTorch runs in a call, other than to allocate, view or copy."""
+    given = pytree.tree_map_only(torch.Tensor, _copy, samples)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        function(given)
+    names = {event.name[6:] for event in profile.events() if event.name.startswith("aten::")}
+    return sorted(name for name in names if not _HOUSEKEEPING.fullmatch(name))
 
 
 def _in_float64(op, sample):

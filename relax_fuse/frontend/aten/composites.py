@@ -16,16 +16,22 @@ from torch._decomp import decomposition_table, get_decompositions
 from torch._decomp.decompositions import upsample_compute_output_size
 from torch._prims_common import suggest_memory_format
 
-from . import fast_paths, searches
 from .attention import MATH, OVERLOADS, in_place_of_math
-from .fixed_point import in_fixed_point
-from .grids import grid_sample
+from .spellings import SPELLINGS
+from .spellings.fixed_point import in_fixed_point
 
 aten = torch.ops.aten
 
-#: Core ATen keeps these whole, and they have no converter.
-_DECOMPOSED = (aten.elu.default, aten.linalg_vector_norm.default)
-_GRID_SAMPLERS = (aten.grid_sampler_2d.default, aten.grid_sampler_3d.default)
+#: An export keeps these whole, though PyTorch has decompositions of them.
+_DECOMPOSED = (
+    *(aten.elu.default, aten.linalg_vector_norm.default, aten.dist.default, aten.ldexp.Tensor),
+    *(aten.addmv.default, aten._addmm_activation.default, aten.bucketize.Scalar),
+    *(aten.tril_indices.default, aten.triu_indices.default),
+    *(aten.as_strided_copy.default, aten.narrow_copy.default, aten.permute_copy.default),
+    *(aten.unbind_copy.int, aten.view_copy.default, aten.view_copy.dtype),
+    *(aten._native_batch_norm_legit_functional.default, aten._batch_norm_no_update.default),
+    *(aten._batch_norm_with_update_functional.default, aten.batch_norm_backward.default),
+)
 
 
 def decompositions() -> dict[Any, Any]:
@@ -35,10 +41,8 @@ def decompositions() -> dict[Any, Any]:
     for overload in list(table.keys()):
         if overload.__name__ in OVERLOADS or overload is aten.select_scatter.default:
             del table[overload]
-    table.update({**get_decompositions(_DECOMPOSED), **_COMPOSITES})
-    table.update({**fast_paths.DECOMPOSITIONS, **searches.DECOMPOSITIONS})
+    table.update({**get_decompositions(_DECOMPOSED), **_COMPOSITES, **SPELLINGS})
     table.update(dict.fromkeys((aten.max_unpool2d.default, aten.max_unpool3d.default), _max_unpool))
-    table.update(dict.fromkeys(_GRID_SAMPLERS, grid_sample))
     table[aten._assert_async.default] = _assert_async
     return table
 

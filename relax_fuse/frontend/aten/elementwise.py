@@ -99,7 +99,7 @@ def _remainder(op: AtenOp, x: Any, y: Any) -> relax.Expr:
     return R.floor_mod(op.cast(x, op.dtype), op.cast(y, op.dtype))
 
 
-@converts("div.Tensor", "div.Scalar", "div.Tensor_mode", "div.Scalar_mode", "true_divide.Tensor")
+@converts("div.Tensor", "div.Scalar", "div.Tensor_mode", "div.Scalar_mode")
 def _divide(op: AtenOp, x: Any, y: Any, rounding_mode: str | None = None) -> relax.Expr:
     x, y = _operands(op, x, y)
     if rounding_mode == "floor":
@@ -225,9 +225,10 @@ def _drops_out(node: Any) -> str | None:
     return FOR_TRAINING if given["p"] and given["train"] is not False else None
 
 
-@converts("dropout.default", "native_dropout.default", results=1, unless=_drops_out)
+@converts("dropout.default", "native_dropout.default", unless=_drops_out)
 def _dropout(op: AtenOp, x: Any, p: float, train: bool | None) -> Any:
-    return x if isinstance(op.node.meta["val"], torch.Tensor) else [x]
+    is_alone = isinstance(op.node.meta["val"], torch.Tensor)
+    return x if is_alone else [x, R.broadcast_to(op.cast(True, "bool"), op.shape)]
 
 
 def _register() -> None:
@@ -247,13 +248,13 @@ def _register() -> None:
     for name in ("left_shift", "right_shift"):
         overloads = (f"bitwise_{name}.{x}" for x in ("Tensor", "Tensor_Scalar", "Scalar_Tensor"))
         converts(*overloads)(_plain(getattr(R, name)))
+    for name in ("and", "or", "xor"):
+        overloads = (f"bitwise_{name}.{x}" for x in ("Tensor", "Scalar", "Scalar_Tensor"))
+        converts(*overloads)(_plain(getattr(R, f"bitwise_{name}"), getattr(R, f"logical_{name}")))
     binary: dict[str, Converter] = {
         "mul": _plain(R.multiply, R.logical_and),
         "__lshift__": _plain(R.left_shift),
         "__rshift__": _plain(R.right_shift),
-        "bitwise_and": _plain(R.bitwise_and, R.logical_and),
-        "bitwise_or": _plain(R.bitwise_or, R.logical_or),
-        "bitwise_xor": _plain(R.bitwise_xor, R.logical_xor),
         **{name: functools.partial(_compare, compare) for name, compare in _COMPARISONS.items()},
     }
     for name, converter in binary.items():

@@ -22,6 +22,7 @@ from ..failures import one_line
 from ..limits import with_limits
 from . import (  # noqa: F401  They fill CONVERTERS.
     attention,
+    bits,
     casts,
     elementwise,
     factories,
@@ -174,7 +175,7 @@ class _Importer:
         if name == "getitem":
             if not node.users and args[1] >= len(args[0]):
                 return None
-            result = args[0][args[1]]
+            result = self._empty(example) if _is_empty(example) else args[0][args[1]]
         elif _is_empty(example) and name != "slice.Tensor":
             # Relax's reshape takes a 0 to mean the old extent. A slice has its length to check.
             result = tree_map(self._empty, example)

@@ -10,7 +10,7 @@ import torch
 from tvm import relax
 
 from ..extents import are_equal, shape_of, wide
-from .op import AtenOp, converts, dtype_name, dtype_of, example_of, name_of
+from .op import AtenOp, converts, dtype_name, example_of, name_of
 from .views import cut, is_shaped, permute
 
 R = relax.op
@@ -31,10 +31,7 @@ def _indexed_axes(indices: Sequence[Any]) -> list[int]:
 
 
 def _has_boolean_index(node: Any) -> str | None:
-    """One number may be written through a mask, as that is a select."""
-    dtypes = [index and example_of(index).dtype for index in node.args[1]]
-    is_fill = dtypes == [torch.bool] and len(node.args) > 2 and not example_of(node.args[2]).ndim
-    if is_fill or {torch.bool, torch.uint8}.isdisjoint(dtypes):
+    if {torch.bool, torch.uint8}.isdisjoint(x and example_of(x).dtype for x in node.args[1]):
         return None
     return "a boolean index gives a shape that depends on data"
 
@@ -72,10 +69,6 @@ def _index_put(
     values = op.cast(values, op.dtype)
     if accumulate:
         x, values = _summable(op, x), _summable(op, values)
-    if len(indices) == 1 and dtype_of(indices[0]) == "bool" and values.ty.ndim == 0:
-        mask = R.expand_dims(indices[0], list(range(indices[0].ty.ndim, x.ty.ndim)))
-        return R.where(mask, R.add(x, values) if accumulate else values, x)
-
     axes = _indexed_axes(indices)
     chosen = _broadcast(op, [op.cast(indices[axis], "int64") for axis in axes])
     order = to_front(x.ty.ndim, axes)

@@ -10,7 +10,18 @@ from tvm import relax
 
 from ..extents import shape_of, wide
 from .constants import to_tvm
-from .op import AtenOp, arguments_of, converts, counting, dtype_of, dynamic, name_of, widened
+from .op import (
+    AtenOp,
+    arguments_of,
+    converts,
+    counting,
+    dtype_of,
+    dynamic,
+    example_of,
+    name_of,
+    widened,
+)
+from .views import cut
 
 R = relax.op
 
@@ -69,7 +80,7 @@ def _norm_by_own_statistics(
     return [_scale_and_shift(op, normed, weight, bias), *statistics]
 
 
-@converts("_native_batch_norm_legit_no_training.default", results=1)
+@converts("_native_batch_norm_legit_no_training.default")
 def _batch_norm(
     op: AtenOp, x: Any, weight: Any, bias: Any, mean: Any, variance: Any, _: float, eps: float
 ) -> list[Any]:
@@ -79,7 +90,8 @@ def _batch_norm(
     else:  # This spares a kernel for each norm.
         scale = relax.const(to_tvm((known.double() + eps).rsqrt().to(getattr(torch, dtype))))
     centred = R.subtract(op.cast(x, dtype), _by_channel(op, mean))
-    return [_scale_and_shift(op, R.multiply(centred, _by_channel(op, scale)), weight, bias)]
+    result = _scale_and_shift(op, R.multiply(centred, _by_channel(op, scale)), weight, bias)
+    return [result, mean, scale]
 
 
 def _rank_of(op: AtenOp) -> int:
@@ -92,7 +104,7 @@ def _pool(op: AtenOp, kind: str, x: Any, **settings: Any) -> relax.Expr:
     for extent in (*shape_of(x)[-rank:], *op.shape[-rank:]):
         op.require(wide(extent) > 0)
     for name, sizes in settings.items():
-        if isinstance(sizes, list | tuple):
+        if isinstance(sizes, list | tuple) and len(sizes) <= rank:
             settings[name] = list(sizes) * (rank // len(sizes))
     pool = getattr(R.nn, f"{kind}_pool{rank}d")
     if x.ty.ndim == rank + 2:
@@ -142,6 +154,8 @@ def _places_of(op: AtenOp, peaks: relax.Expr, x: relax.Expr, *settings: Any) -> 
 
 
 @converts("max_pool2d_with_indices_backward.default", "max_pool3d_with_indices_backward.default")
+@converts("adaptive_max_pool2d_backward.default", "adaptive_max_pool3d_backward.default")
+@converts("fractional_max_pool2d_backward.default", "fractional_max_pool3d_backward.default")
 def _max_pool_gradient(op: AtenOp, gradient: Any, *rest: Any) -> relax.Expr:
     kept = gradient.ty.ndim - _rank_of(op)
 
@@ -154,8 +168,10 @@ def _max_pool_gradient(op: AtenOp, gradient: Any, *rest: Any) -> relax.Expr:
 
 
 def _has_divisor(node: Any) -> str | None:
-    is_given = arguments_of(node).get("divisor_override") is not None
-    return "divisor_override is not supported" if is_given else None
+    is_of_integers = not example_of(node).is_floating_point()
+    if is_of_integers and arguments_of(node).get("divisor_override") is not None:
+        return "divisor_override takes floats"
+    return dynamic("divisor_override")(node)
 
 
 @converts("avg_pool2d.default", "avg_pool3d.default", unless=_has_divisor)
@@ -169,8 +185,19 @@ def _average_pool(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> relax.Expr:
-    settings = {"strides": stride or window, "padding": padding, "ceil_mode": ceil_mode}
-    return _pool(op, "avg", x, pool_size=window, count_include_pad=count_include_pad, **settings)
+    settings = {"pool_size": window, "strides": stride or window, "padding": padding}
+    if divisor_override is None:
+        settings |= {"ceil_mode": ceil_mode, "count_include_pad": count_include_pad}
+        return _pool(op, "avg", x, **settings)
+    # With enough padding at the far end each window is whole, and its sum follows from its mean.
+    rank = _rank_of(op)
+    window, steps, before = (list(n) * (rank // len(n)) for n in settings.values())
+    after = [pad + (step - 1) * ceil_mode for pad, step in zip(before, steps, strict=True)]
+    settings |= {"padding": (*before, *after), "count_include_pad": True}
+    means = op.emit(_pool(op, "avg", op.widen(x), **settings))
+    for axis in range(x.ty.ndim - rank, x.ty.ndim):
+        means = op.emit(cut(means, axis, 0, op.shape[axis]))
+    return R.multiply(means, op.cast(math.prod(window) / divisor_override, dtype_of(means)))
 
 
 @converts(

@@ -91,6 +91,22 @@ def _convolution(
     if transposed:
         settings["output_padding"] = output_padding
     settings = {name: list(sizes) * (rank // len(sizes)) for name, sizes in settings.items()}
+    zeros = _shorten_output_padding(settings) if transposed else []
     convolve = getattr(R.nn, f"conv{rank}d{'_transpose' * transposed}")
     result = convolve(x, weight, groups=groups, out_dtype=widened(op.dtype), **settings)
+    if any(zeros):
+        result = R.nn.pad(result, [n for after in (0, 0, *zeros) for n in (0, after)])
     return result if bias is None else R.add(result, R.reshape(op.widen(bias), [-1, *[1] * rank]))
+
+
+def _shorten_output_padding(settings: dict[str, list[int]]) -> list[int]:
+    """Relax wants it below the stride. The rest comes off the far padding, and then is zeros."""
+    zeros = []
+    for axis, (step, pad) in enumerate(
+        zip(settings["strides"], settings["padding"][:], strict=True)
+    ):
+        excess = max(settings["output_padding"][axis] - step + 1, 0)
+        settings["output_padding"][axis] -= excess
+        settings["padding"].append(max(pad - excess, 0))
+        zeros.append(max(excess - pad, 0))
+    return zeros

@@ -8,7 +8,7 @@ from typing import Any
 from tvm import relax
 
 from ..extents import are_equal, shape_of, wide
-from .op import AtenOp, arguments_of, converts, dtype_of, dynamic, name_of
+from .op import AtenOp, converts, dtype_of, dynamic, name_of
 
 R = relax.op
 
@@ -161,26 +161,6 @@ def _topk(
     op.require(wide(shape_of(x)[dim]) >= k)
     both = op.emit(R.topk(x, k, dim, "both", largest, "int64"))
     return [both[0], both[1]]
-
-
-def _has_no_range(node: Any) -> str | None:
-    given = arguments_of(node)
-    is_open = given.get("min", 0) == given.get("max", 0)
-    return "give min and max" if is_open else dynamic("bins", "min", "max")(node)
-
-
-@converts("histc.default", unless=_has_no_range)
-def _histogram(op: AtenOp, x: Any, bins: int = 100, min: float = 0, max: float = 0) -> relax.Expr:
-    # Which bin gets a number near an edge depends on each rounding, so these are PyTorch's.
-    dtype = op.dtype if op.example.is_floating_point() else "float64"
-    x = op.cast(R.reshape(x, [1, -1]), dtype)
-    low, high, count = (op.cast(number, dtype) for number in (min, max, bins))
-    place = R.divide(R.multiply(R.subtract(x, low), count), R.subtract(high, low))
-    place = R.minimum(op.cast(place, "int32"), op.cast(bins - 1, "int32"))
-    is_within = R.logical_and(R.less_equal(low, x), R.less_equal(x, high))
-    numbers = R.reshape(R.arange(bins, dtype="int32"), [bins, 1])
-    is_member = R.logical_and(R.equal(place, numbers), is_within)
-    return R.sum(op.cast(is_member, "int32"), 1)
 
 
 @converts("_softmax.default")

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._pytree import tree_leaves
 
 from relax_fuse.ir.dtypes import SUPPORTED
@@ -12,6 +15,7 @@ from .constants import Constants, attribute
 from .op import CONVERTERS, OBJECTIONS, RESULTS, dtype_name, name_of
 from .scalars import is_computable
 from .sizes import is_expressible
+from .strided import views_under
 
 _NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 #: The importer follows these itself.
@@ -43,7 +47,20 @@ def objection_to(node: Node) -> str | None:
 
 def refusals(graph: Graph, constants: Constants) -> dict[Node, str]:
     calls = (node for node in graph.nodes if node.op == "call_function" and not _is_part(node))
-    return {node: reason for node in calls if (reason := _refusal(node, constants))}
+    found = {node: reason for node in calls if (reason := _refusal(node, constants))}
+    return (
+        dict.fromkeys(_placing_views(graph), "it says where a view that is returned lies") | found
+    )
+
+
+def _placing_views(graph: Graph) -> list[Node]:
+    """A view of what is already stored is made on the host, which must know its numbers."""
+    symbols: set[Any] = set()
+    for node in graph.output_node().all_input_nodes:
+        if isinstance(x := node.meta.get("val"), torch.Tensor) and x.layout == torch.strided:
+            is_of_input = views_under(node)[-1].op == "placeholder"
+            symbols |= set(free_unbacked_symbols((x.storage_offset(), *x.shape * is_of_input)))
+    return [x for x in graph.nodes if symbols.intersection(x.meta.get("unbacked_bindings") or ())]
 
 
 def _is_part(node: Node) -> bool:

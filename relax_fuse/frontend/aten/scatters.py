@@ -99,7 +99,7 @@ def _index_reduce(
     return permute(op, result, [order.index(axis) for axis in range(len(order))])
 
 
-@converts("_embedding_bag.default", "_embedding_bag_forward_only.default", results=1)
+@converts("_embedding_bag.default", "_embedding_bag_forward_only.default")
 def _embedding_bag(
     op: AtenOp,
     table: Any,
@@ -113,18 +113,38 @@ def _embedding_bag(
     padding_idx: int = -1,
 ) -> list[relax.Expr]:
     (bags, width), (count,) = op.shape, shape_of(indices)
+    shapes = [op.sizes.shape(result.shape) for result in op.node.meta["val"]]
+    results = [op.emit(R.zeros(shape, "int64")) for shape in shapes]
     if 0 in (bags, width, count):
-        return [op.emit(R.zeros(op.shape, op.dtype))]
+        return results
     rows = op.widen(op.emit(R.take(table, indices, 0)))
     if per_sample_weights is not None:
         rows = op.emit(R.multiply(rows, R.expand_dims(op.widen(per_sample_weights), 1)))
     # Padding goes to a spare bag. An entry before the first offset goes out of range.
     begun = op.emit(R.bucketize(counting(count), op.cast(offsets, "int64"), False, True))
     one, spare = op.cast(1, "int64"), op.cast(bags, "int64")
-    bag = R.where(R.less(begun, one), R.add(spare, one), R.subtract(begun, one))
+    bag = owner = op.emit(R.where(R.less(begun, one), R.add(spare, one), R.subtract(begun, one)))
     if padding_idx >= 0:
         bag = R.where(R.equal(op.cast(indices, "int64"), op.cast(padding_idx, "int64")), spare, bag)
     empty = op.emit(R.zeros([bags + 1, width], op.dtype))
     reduce = _BAG_MODES[mode]
-    reduced = _rows_reduced(op, empty, op.emit(bag), rows, reduce, include_self=reduce == "sum")
-    return [op.emit(cut(reduced, 0, 0, bags))]
+    bag = op.emit(bag)
+    reduced = _rows_reduced(op, empty, bag, rows, reduce, include_self=reduce == "sum")
+    # The rest are for a backward pass. Where that does not read one, its shape varies by device.
+    places = op.emit(R.expand_dims(bag, -1))
+    sizes = R.scatter_nd(R.zeros([bags + 1], "int32"), places, R.ones([count], "int32"), "add")
+    results[:3] = cut(reduced, 0, 0, bags), owner, cut(sizes, 0, 0, shapes[2][0])
+    if reduce == "amax":
+        results[3] = cut(_rows_of_peaks(op, indices, rows, bag, reduced), 0, 0, bags)
+    return results
+
+
+def _rows_of_peaks(op: AtenOp, indices: Any, rows: Any, bag: Any, peaks: Any) -> relax.Expr:
+    """The first row of the table that gave each peak. For an empty bag, CUDA's kernel has -1."""
+    count = op.cast(shape_of(indices)[0], "int64")
+    is_peak = R.logical_or(R.equal(rows, R.take(peaks, bag, 0)), R.not_equal(rows, rows))
+    entries = R.where(is_peak, R.expand_dims(counting(shape_of(indices)[0]), 1), count)
+    none = R.broadcast_to(count, shape_of(peaks))
+    first = op.emit(R.scatter_nd(none, R.expand_dims(bag, -1), entries, "min"))
+    found = R.take(op.cast(indices, "int64"), first, 0, mode="clip")
+    return R.where(R.less(first, count), found, op.cast(-int(op.example.is_cuda), "int64"))

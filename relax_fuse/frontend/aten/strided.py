@@ -62,6 +62,8 @@ def _ends(call: Node) -> tuple[Any, Any]:
 def _reaches_beyond(call: Node) -> str | None:
     node, stride = _base_of(call), 1
     base = example_of(node)
+    if base.dtype != example_of(call).dtype:
+        return f"it needs the memory of {node.name}, which has another dtype"
     for axis in reversed(order_in_storage(base)):
         if not statically_known_true((base.shape[axis] == 1) | (base.stride(axis) == stride)):
             return f"it needs the memory of {node.name}, which has gaps or overlaps"

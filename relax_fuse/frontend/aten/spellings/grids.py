@@ -9,12 +9,15 @@ from typing import Any
 
 import torch
 
+from .registry import aten, spells
+
 _LINEAR, _NEAREST, _CUBIC = range(3)
 _ZEROS, _BORDER, _REFLECTION = range(3)
 _CUBIC_ALPHA = -0.75
 
 
-def grid_sample(x: Any, grid: Any, method: int, padding: int, align_corners: bool) -> Any:
+@spells(aten.grid_sampler_2d.default, aten.grid_sampler_3d.default)
+def _grid_sample(x: Any, grid: Any, method: int, padding: int, align_corners: bool) -> Any:
     dtype, rank = torch.promote_types(x.dtype, torch.float32), x.ndim - 2
     # Each output pixel has a window, with an axis of neighbours for each axis of the image.
     places = [torch.arange(x.shape[0], device=x.device).view(-1, *[1] * 2 * rank)]

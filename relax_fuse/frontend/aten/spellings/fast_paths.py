@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch.nn import functional
+
+from .registry import aten, spells
 
 _KEY_PADDING = 1
 
 
+@spells(aten._transformer_encoder_layer_fwd.default)
 def _encoder_layer(x: Any, width: int, heads: int, *rest: Any) -> Any:
     qkv, out, (use_gelu, norm_first, eps), norms = rest[:2], rest[2:4], rest[4:7], rest[7:11]
     up, down, (mask, mask_type, *_) = rest[11:13], rest[13:15], (*rest[15:], None, None)
@@ -32,6 +34,3 @@ def _encoder_layer(x: Any, width: int, heads: int, *rest: Any) -> Any:
         else:
             x = functional.layer_norm(x + block(x), (width,), *affine, eps)
     return x
-
-
-DECOMPOSITIONS = {torch.ops.aten._transformer_encoder_layer_fwd.default: _encoder_layer}

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch._prims_common import suggest_memory_format
 
-from .op import OBJECTIONS
+from ..op import OBJECTIONS
 
 
 @torch.library.custom_op("relax_fuse::interpolate_integers", mutates_args=())

@@ -1,0 +1,62 @@
+"""Scalar functions that TIR has and Relax lacks, and views of an element's bits."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from tvm import relax, te, tirx
+
+from ..extents import shape_of
+from .op import AtenOp, converts, counting, dtype_of, example_of, widened
+from .views import expand
+
+R = relax.op
+
+
+def _mapped(op: AtenOp, name: str, function: Callable[..., Any], *operands: Any) -> relax.Var:
+    def compute(*tensors: Any) -> Any:
+        return te.compute(tensors[0].shape, lambda *at: function(*(x[at] for x in tensors)), name)
+
+    return op.builder.emit_te(compute, *operands, primfunc_name_hint=name)
+
+
+def _intrinsic(name: str, op: AtenOp, *values: Any) -> relax.Expr:
+    dtype = widened(op.dtype)
+    operands = (op.cast(expand(op, op.cast(value, dtype)), dtype) for value in values)
+    return _mapped(op, name, getattr(tirx, name), *operands)
+
+
+converts("exp2.default")(functools.partial(_intrinsic, "exp2"))
+converts("hypot.default")(functools.partial(_intrinsic, "hypot"))
+converts("copysign.Tensor", "copysign.Scalar")(functools.partial(_intrinsic, "copysign"))
+
+
+def _reinterpreted(op: AtenOp, x: relax.Expr, dtype: str) -> relax.Expr:
+    if "float" not in dtype_of(x) and "float" not in dtype:
+        return op.cast(x, dtype)
+    return _mapped(op, "view", functools.partial(tirx.reinterpret, dtype), x)
+
+
+def _gives_booleans(node: Any) -> str | None:
+    return "kernels hold a bool as 0 or 1" if example_of(node).dtype == torch.bool else None
+
+
+@converts("view.dtype", unless=_gives_booleans)
+def _view_as(op: AtenOp, x: Any, dtype: torch.dtype) -> relax.Expr:
+    """The narrow elements of a wide one begin at its low end."""
+    old, new = (8 * example_of(node).itemsize for node in (op.node.args[0], op.node))
+    if old == new:
+        return _reinterpreted(op, op.cast(x, "uint8") if dtype_of(x) == "bool" else x, op.dtype)
+    narrow, wide = sorted((old, new))
+    bits = op.cast(_reinterpreted(op, x, f"uint{old}"), f"uint{wide}")
+    shifts = op.cast(R.multiply(counting(wide // narrow), op.cast(narrow, "int64")), f"uint{wide}")
+    if old > new:
+        parts = op.cast(R.right_shift(R.expand_dims(bits, -1), shifts), f"uint{new}")
+        bits = R.reshape(parts, relax.ShapeExpr(op.shape))
+    else:
+        parts = R.reshape(bits, relax.ShapeExpr([*shape_of(x)[:-1], op.shape[-1], wide // narrow]))
+        bits = R.sum(R.left_shift(parts, shifts), -1)
+    return _reinterpreted(op, op.emit(bits), op.dtype)

@@ -1,0 +1,93 @@
+"""The gamma function's family. An argument is moved up to where an asymptotic series holds."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import torch
+
+from .formulas import evaluated, formula, polynomial
+from .registry import aten, spells
+
+_SHIFT = 8
+#: Bernoulli's numbers, by their index.
+_BERNOULLI = {2: 1 / 6, 4: -1 / 30, 6: 1 / 42, 8: -1 / 30, 10: 5 / 66, 12: -691 / 2730}
+
+
+def _rising(x: Any) -> tuple[Any, Any]:
+    """x (x + 1) ... (x + 7), and its derivative."""
+    product, slope = x, 1
+    for step in range(1, _SHIFT):
+        factor = x + step
+        product, slope = product * factor, slope * factor + product
+    return product, slope
+
+
+def _angle(x: Any) -> Any:
+    """Pi times x, less whole half turns, which are taken off exactly."""
+    return math.pi * (x - x.round())
+
+
+@formula(aten.lgamma)
+def _log_gamma(x: Any) -> Any:
+    positive = torch.where(x < 0, 1 - x, x)
+    far = positive + _SHIFT
+    inverse = far.reciprocal()
+    tail = polynomial(inverse * inverse, [b / (n * (n - 1)) for n, b in _BERNOULLI.items()])
+    stirling = (far - 0.5) * far.log() - far + math.log(2 * math.pi) / 2 + tail * inverse
+    product = _rising(positive)[0]
+    # The reflection's sine shares the product's logarithm.
+    shift = torch.where(x < 0, _angle(x).sin().abs() / math.pi / product, product).log()
+    result = torch.where(x < 0, -stirling, stirling) - shift
+    return result.where((x != 1) & (x != 2), 0).where(~x.isinf(), math.inf)
+
+
+@formula(aten.digamma)
+def _digamma(x: Any) -> Any:
+    positive = torch.where(x < 0, 1 - x, x)
+    far = positive + _SHIFT
+    inverse = far.reciprocal()
+    tail = polynomial(inverse * inverse, [0, *(b / n for n, b in _BERNOULLI.items())])
+    product, slope = _rising(positive)
+    result = far.log() - inverse / 2 - tail - slope / product
+    reflected = (result - math.pi / _angle(x).tan()).where(x != x.round(), math.nan)
+    return torch.where(x < 0, reflected, result).where(x != math.inf, math.inf)
+
+
+def _hurwitz(s: Any, q: Any) -> Any:
+    """The sum of (q + k) ** -s over all k, for a positive q, by Euler and Maclaurin."""
+    head = sum((q + step) ** -s for step in range(_SHIFT))
+    far = q + _SHIFT
+    tail, factor = 0.5, s / far
+    for n, bernoulli in _BERNOULLI.items():
+        tail = tail + factor * (bernoulli / math.factorial(n))
+        factor = factor * ((s + n - 1) * (s + n)) / (far * far)
+    rest = far ** (1 - s)
+    return head + (rest / (s - 1) + rest / far * tail).where(rest != 0, 0)
+
+
+def _continued(s: Any, q: Any) -> Any:
+    """For a whole s, the terms before q + k turns positive are those of another sum."""
+    above = torch.where(q < 0, q - q.floor(), q)
+    before = _hurwitz(s, q.ceil() - q) - _hurwitz(s, 1 - q)
+    result = _hurwitz(s, above) + (before * (1 - s % 2 * 2)).where(q < 0, 0)
+    return result.where((q > 0) | (q != q.floor()), math.inf)
+
+
+@formula(aten.special_zeta)
+def _zeta(s: Any, q: Any) -> Any:
+    is_undefined = (s < 1) | ((q < 0) & (q != q.floor()) & (s != s.floor()))
+    return _continued(s, q).where(~is_undefined, math.nan).where(s != 1, math.inf)
+
+
+def _derivative(order: int, x: Any) -> Any:
+    return _continued(order + 1, x) * ((-1.0) ** (order + 1) * math.factorial(order))
+
+
+@spells(aten.polygamma.default)
+def _polygamma(order: int, x: Any) -> Any:
+    if order > 100:
+        return NotImplemented
+    return evaluated(functools.partial(_derivative, order) if order else _digamma, x)
