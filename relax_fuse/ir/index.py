@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from enum import Enum
-from typing import Any
+from typing import Any, Self
 
-from .node import Node
+from .node import Node, block_number
 
 Monomial = tuple["Atom", ...]
 Terms = Mapping[Monomial, int]
@@ -116,9 +116,14 @@ class Axis(Var):
     """A variable of a kernel. Two with one role, extent and `number` are the same, which is how
     a reduction and the stores after it, or a pair of products, come to share their loads."""
 
-    def __init__(self, role: Role, extent: Index, number: int) -> None:
+    def __init__(self, role: Role, extent: Index, number: int, _block: int) -> None:
         super().__init__(role.value + str(number) * (number > 0 or role is Role.ELEMENT), extent)
         self.role, self.number, self.children = role, number, (extent,)
+
+    @classmethod
+    def intern(cls, *fields: Hashable) -> Self:
+        """Each `repeatable` block has its own, as no other variable outlives its function."""
+        return super().intern(*fields, block_number())
 
     @classmethod
     def of(cls, role: Role, extent: Index, within: Iterable[Var] = ()) -> Axis:

@@ -6,9 +6,11 @@ recurses: a chain of thousands of ops is an ordinary input.
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 if TYPE_CHECKING:
@@ -16,6 +18,26 @@ if TYPE_CHECKING:
 
 _serials = itertools.count()
 _interned: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+#: The number of the open `repeatable` block, and the nodes that it keeps alive.
+_block: ContextVar[tuple[int, list[Node] | None]] = ContextVar("block", default=(0, None))
+
+
+@contextlib.contextmanager
+def repeatable() -> Iterator[None]:
+    """Within it, the same work gives the same code, whatever the process has done before.
+
+    Terms are ordered by age, so no node may be left from earlier work, or be made anew after the
+    garbage collector has happened to run. A kernel must be planned and emitted in one block.
+    """
+    token = _block.set((next(_serials) + 1, []))
+    try:
+        yield
+    finally:
+        _block.reset(token)
+
+
+def block_number() -> int:
+    return _block.get()[0]
 
 
 class Node:
@@ -41,6 +63,8 @@ class Node:
         node = _interned.get(key)
         if node is None:
             node = _interned[key] = cls(*fields)  # type: ignore[arg-type]
+            if (kept := _block.get()[1]) is not None:
+                kept.append(node)
         return node
 
     def rebuild(self, children: Sequence[Any]) -> Node:

@@ -15,6 +15,7 @@ from relax_fuse import distributed
 from relax_fuse.bridge.attributes import DECLINED_ATTRIBUTE
 from relax_fuse.bridge.walks import calls_in, op_name
 from relax_fuse.bridge.writes import Writes
+from relax_fuse.ir.node import repeatable
 from relax_fuse.plan.capacities import Capacities
 from relax_fuse.plan.function import Context, plan_function
 from relax_fuse.plan.steps import Plan
@@ -69,6 +70,7 @@ def _plans(
 
 
 def _lowering(name: str, options: Options, fuse: bool, only: Collection[str] | None) -> Pass:
+    @repeatable()
     def transform(mod: tvm.IRModule, _: Any) -> tvm.IRModule:
         mod = relax.transform.ToNonDataflow()(mod)
         mod = store_updates(mod) if only is None else mod

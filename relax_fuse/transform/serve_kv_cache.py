@@ -18,6 +18,7 @@ from relax_fuse.bridge.attributes import DECLINED_ATTRIBUTE, OPS_ATTRIBUTE
 from relax_fuse.bridge.walks import calls_in, collect
 from relax_fuse.ir import dtypes
 from relax_fuse.ir.index import ONE, Symbol
+from relax_fuse.ir.node import repeatable
 from relax_fuse.ir.stage import SourceOp
 from relax_fuse.ir.value import Tensor
 from relax_fuse.kinds.kernel import Kernel
@@ -62,6 +63,7 @@ def ServeKVCache(target: Target | str, *, fuse: bool = True, **options: Any) -> 
     """
     resolved, settings = resolve_target(target), make_options(target, **options)
 
+    @repeatable()
     def transform(mod: tvm.IRModule, _: Any) -> tvm.IRModule:
         graphs = {var: f for var, f in mod.functions_items() if isinstance(f, relax.Function)}
         creators = [var for var, func in graphs.items() if any(map(_arguments, calls_in(func)))]

@@ -1,13 +1,15 @@
 """Compile time grows in step with the graph."""
 
+import gc
 import sys
 
 import pytest
 from support.graphs import bind, module
 from tvm.relax import op
 
-from relax_fuse import get_pipeline
+from relax_fuse import get_pipeline, transform
 from relax_fuse.bench.compile_time import GRAPHS, make_graph, measure
+from relax_fuse.checker.fuzz.generate import generate
 from relax_fuse.testing import assert_fused
 
 
@@ -65,3 +67,14 @@ def test_a_long_chain_of_views_is_stored_on_the_way(device):
     report = assert_fused(chain(shuffle, 7, ((20, 21), "float16")), device=device)
     assert 1 < len(report.kernels) < 7
     assert "has grown too long" in report.declined[0].reason
+
+
+def test_kernels_do_not_depend_on_what_was_compiled_before():
+    """Otherwise their machine code would not be found in the cache."""
+    mod, fuse = generate(14)[0].module(), transform.FuseKernels("nvidia/nvidia-h100")
+    gc.collect()
+    gc.disable()  # So that the first run's garbage is still there for the second.
+    try:
+        assert fuse(mod).script() == fuse(mod).script()
+    finally:
+        gc.enable()
