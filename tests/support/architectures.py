@@ -11,13 +11,15 @@ import pytest
 from .pytorch_helpers import torch
 
 VOCABULARY = 96
-_LAYERS = {"hidden_size": 32, "num_attention_heads": 2, "num_hidden_layers": 2}
+_LAYERS = {"hidden_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1}
+#: For a model whose layers are of two kinds.
+_TWO_LAYERS = {"num_hidden_layers": 2}
 _ENCODER = {**_LAYERS, "intermediate_size": 48}
 _TOKENS = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 _TEXT = {**_ENCODER, **_TOKENS, "max_position_embeddings": 64}
 _DECODER = {**_TEXT, "num_key_value_heads": 1, "head_dim": 16}
 _EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
-_STATE_SPACE = {**_TOKENS, "hidden_size": 32, "num_hidden_layers": 2, "state_size": 8}
+_STATE_SPACE = {**_TOKENS, "hidden_size": 32, "num_hidden_layers": 1, "state_size": 8}
 _TWO_STACKS = {**_TOKENS, "d_model": 32} | {
     f"{stack}_{name}": value
     for stack in ("encoder", "decoder")
@@ -65,17 +67,17 @@ _causal = functools.partial(_transformers, "ForCausalLM")
 TRANSFORMERS = {
     **_causal("llama", _DECODER),
     **_causal("gpt2", {**_LAYERS, **_TOKENS, "max_position_embeddings": 64}),
-    **_causal("gemma2", {**_DECODER, "sliding_window": 8}),
+    **_causal("gemma2", {**_DECODER, **_TWO_LAYERS, "sliding_window": 8}),
     **_causal("qwen3", _DECODER),
     **_causal("phi3", {**_TEXT, "original_max_position_embeddings": 64}),
     **_causal("gpt_neox", _TEXT),
     **_causal("falcon", {**_LAYERS, **_TOKENS}),
     **_causal("bloom", {**_LAYERS, **_TOKENS}),
     **_causal("mixtral", {**_DECODER, **_EXPERTS}),
-    **_causal("gpt_oss", {**_DECODER, **_EXPERTS, "sliding_window": 8}),
+    **_causal("gpt_oss", {**_DECODER, **_TWO_LAYERS, **_EXPERTS, "sliding_window": 8}),
     **_causal(
         "deepseek_v3",
-        {**_TEXT, "num_key_value_heads": 2, "first_k_dense_replace": 1}
+        {**_TEXT, **_TWO_LAYERS, "num_key_value_heads": 2, "first_k_dense_replace": 1}
         | {"n_routed_experts": 8, "num_experts_per_tok": 2, "n_group": 2, "topk_group": 1}
         | {"moe_intermediate_size": 16, "kv_lora_rank": 16, "q_lora_rank": 16}
         | {"qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 16},
@@ -92,7 +94,9 @@ TRANSFORMERS = {
         | {"pos_att_type": ["p2c", "c2p"]},
     ),
     **_transformers(
-        "", "modernbert", {**_TEXT, "local_attention": 8, "cls_token_id": 1, "sep_token_id": 2}
+        "",
+        "modernbert",
+        {**_TEXT, **_TWO_LAYERS, "local_attention": 8} | {"cls_token_id": 1, "sep_token_id": 2},
     ),
     **_transformers(
         "ForSeq2SeqLM",
@@ -203,7 +207,7 @@ DIFFUSERS = {
     ),
     **_diffusers(
         "DiTTransformer2DModel",
-        {**_HEADS, "num_layers": 2, "sample_size": 8, "num_embeds_ada_norm": 100},
+        {**_HEADS, "num_layers": 1, "sample_size": 8, "num_embeds_ada_norm": 100},
         lambda batch, side, _: {
             "hidden_states": torch.randn(batch, 4, side, side),
             "timestep": _steps(batch),
@@ -289,7 +293,7 @@ TIMM = {
     **_timm_by_class("mobilevit", _mobilevit, (32, 48)),
     **_timm_by_class(
         "mlp_mixer",
-        lambda models: models.MlpMixer(10, 32, patch_size=8, num_blocks=2, embed_dim=32),
+        lambda models: models.MlpMixer(10, 32, patch_size=8, num_blocks=1, embed_dim=32),
         (32, 32),
     ),
     **_timm(
@@ -297,7 +301,7 @@ TIMM = {
         (28, 42),
         img_size=28,
         embed_dim=48,
-        depth=2,
+        depth=1,
         dynamic_img_size=True,
     ),
 }
