@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.utils import dynamo_timed
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule
 
@@ -83,7 +84,8 @@ class _Compiler:
 
             capture = Capture(module, role)
         updates, draws = take_updates(module.graph), take_draws(module.graph)
-        run, parts = self._compile(module, updates)
+        with dynamo_timed("relax_fuse"):  # For `torch._dynamo.utils.compile_times`.
+            run, parts = self._compile(module, updates)
         is_whole = isinstance(run, Compiled)
         run = _around(run, draws, len(updates)) if draws or updates else run
         if capture:
