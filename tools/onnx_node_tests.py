@@ -16,6 +16,7 @@ from __future__ import annotations
 
 import argparse
 import copy
+import functools
 import importlib.util
 import json
 import re
@@ -200,12 +201,13 @@ def main() -> int:
     chosen = [name for name in shuffled(cases)[args.start :] if re.search(args.match, name)]
     lines = args.results.read_text().splitlines() if args.results.exists() else []
     records = {record["case"]: record for record in map(json.loads, lines)}
-    waiting = [name for name in chosen if name not in records]
-    results = run_tasks(
-        lambda name: judge(cases[name], args.device), waiting, jobs=args.jobs, timeout=args.timeout
-    )
+    waiting = [cases[name] for name in chosen if name not in records]
+    work = functools.partial(judge, device=args.device)
+    # A fork could not use CUDA.
+    results = run_tasks(work, waiting, jobs=args.jobs, timeout=args.timeout, fresh=True)
     with args.results.open("a", buffering=1) as file:
-        for name, result in results:
+        for case, result in results:
+            name = case.test.name
             verdict, cause = ("crash", result.message) if isinstance(result, Lost) else result
             records[name] = {"case": name, "verdict": verdict, "cause": cause}
             print(json.dumps(records[name]), file=file)
@@ -220,4 +222,5 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    # Under a name by which the workers can import it too.
+    sys.exit(importlib.import_module(Path(__file__).stem).main())

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import os
 import signal
 import sys
@@ -121,18 +122,24 @@ class Lost:
     details: str = ""
 
 
+def _attempt(work: Callable[[Task], Any], task: Task) -> Iterator[Any]:
+    try:
+        yield work(task)
+    except Exception as error:
+        message = f"{type(error).__name__}: {error}".splitlines()[0]
+        yield Lost("error", message, traceback.format_exc())
+
+
 def run_tasks(
-    work: Callable[[Task], Any], tasks: Iterable[Task], *, jobs: int, timeout: float
+    work: Callable[[Task], Any],
+    tasks: Iterable[Task],
+    *,
+    jobs: int,
+    timeout: float,
+    fresh: bool = False,
 ) -> Iterator[tuple[Task, Any]]:
-    """Each task with its result or a `Lost`, as up to `jobs` forks finish them."""
-
-    def attempt(task: Task) -> Iterator[Any]:
-        try:
-            yield work(task)
-        except Exception as error:
-            message = f"{type(error).__name__}: {error}".splitlines()[0]
-            yield Lost("error", message, traceback.format_exc())
-
+    """Each task with its result or a `Lost`, as up to `jobs` `Worker`s finish them."""
+    attempt = functools.partial(_attempt, work)
     waiting = iter(tasks)
     idle: list[Worker] = []
     busy: dict[Worker, tuple[Task, float]] = {}
@@ -140,7 +147,7 @@ def run_tasks(
     try:
         while True:
             for task in islice(waiting, jobs - len(busy)):
-                worker = idle.pop() if idle else Worker(attempt)
+                worker = idle.pop() if idle else Worker(attempt, fresh=fresh)
                 busy[worker] = task, time.monotonic() + timeout
                 worker.send(task)
             if not busy:
