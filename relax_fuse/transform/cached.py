@@ -45,9 +45,9 @@ def run_cached(
     mod = tvm.transform.Sequential(passes)(mod)
     if cache and key and not _holds_too_much(mod):
         try:
-            # TVM writes some modules that it cannot read, as one with a subnormal number.
+            # TVM writes some modules that it cannot read, as with a subnormal or an empty tensor.
             tvm.ir.load_json(text := tvm.ir.save_json(mod))
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, tvm.error.InternalError) as error:
             _log.info(f"The module's kernels are not cached, as TVM cannot save them: {error}")
         else:
             cache.put(key, text.encode())

@@ -85,7 +85,9 @@ def test_an_op_of_the_users_may_change_between_builds(cache, device):
         np.testing.assert_array_equal(runner.run(module(scaled, x), [x], device=device), x * factor)
 
 
-@pytest.mark.parametrize("note", [print, 1e-320], ids=["not written", "not read"])
+@pytest.mark.parametrize(
+    "note", [print, 1e-320, tvm.runtime.empty((0,))], ids=["not written", "not read", "empty"]
+)
 def test_a_module_that_tvm_cannot_save_is_planned_each_time(plans, note):
     for count in (1, 2):
         relax_fuse.get_pipeline("nvidia/nvidia-h100")(scaled_rows().with_attr("note", note))
