@@ -24,7 +24,7 @@ from .crossing import Crossing
 
 THREADS = 128
 #: A tile's elements, and its side along the stores.
-_AREA, _WRITTEN_SIDE = 4096, 128
+_AREA, _WRITTEN_SIDE = 4096, 64
 #: A shorter row does not repay treating its ends apart.
 _SHORTEST_SKEWED = 128
 _MOST_BYTES = 40 << 10
@@ -41,7 +41,10 @@ def through_tile(crossing: Crossing) -> Launch | None:
 
 
 class _Tile:
-    """Its rows run along the loads. Stores that do so too are made as it is filled."""
+    """Its rows run along the loads. Stores that do so too are made as it is filled.
+
+    It is kept column by column, each shifted so that the result's vectors are whole words there.
+    """
 
     def __init__(self, crossing: Crossing) -> None:
         kernel, written, read = crossing.kernel, crossing.written, crossing.read
@@ -62,11 +65,13 @@ class _Tile:
         self._height = _side(self._middle, _WRITTEN_SIDE, self._lanes)
         widest = power_of_two_at_most(1.5 * _AREA / self._height)
         self._width = _side(read.extent, widest, crossing.lanes(read.extent))
-        self._rows = self._height + self._skew
+        #: Room above a column, for the rows that its shift leaves to the tile before.
+        self._margin = self._lanes if self._skew else 0
+        self._rows = self._height + self._margin
 
     @property
     def is_worthwhile(self) -> bool:
-        taken = sum(self._rows * self._pitch(x.tensor) * x.tensor.itemsize for x in self._turned)
+        taken = sum(self._width * self._pitch(x.tensor) * x.tensor.itemsize for x in self._turned)
         is_used = bool(self._turned or self._early) and self._width * self._height >= THREADS
         return is_used and taken <= _MOST_BYTES
 
@@ -87,13 +92,16 @@ class _Tile:
         return Launch(schedule, emitter.parameters, emitter.lines, size(grid), THREADS)
 
     def _pitch(self, tensor: Tensor) -> int:
-        """An odd number of words, so that a column lies in different banks."""
+        """An odd number of words, so that a row lies in different banks."""
         per_word = max(_BANK_BYTES // tensor.itemsize, 1)
-        return (math.ceil(self._width / per_word) | 1) * per_word
+        return (math.ceil((self._margin + self._rows) / per_word) | 1) * per_word
 
     def _walk(self, name: str, lines: int, each: int) -> tuple[Index, Index, Value]:
         """Deals out `lines` of `each` items. Gives the line, the item, and whether there is one."""
         turn = self._emitter.unroll(name, math.ceil(lines * each / THREADS))
+        if THREADS % each == 0:  # A thread keeps its item, and all that follows from that.
+            at = position(turn * (THREADS // each) + self._thread // each, ZERO, 1, as_index(lines))
+            return at.index, self._thread % each, at.live
         at = position(turn * THREADS + self._thread, ZERO, 1, as_index(lines * each))
         return at.index // each, at.index % each, at.live
 
@@ -111,11 +119,13 @@ class _Tile:
         y = position(self._down * self._height + row, ZERO, 1, self._written.extent)
         place = Rewriter({**self._outer, self._read: x.index, self._written: y.index})
         emitter.compute(*map(place, self._turned))
+        shifted = row + self._margin - self._head(place(self._start))
         held: dict[Value, Tensor] = {}
         for use in self._turned:
             pitch = self._pitch(use.tensor)
-            held[use] = emitter.shared(self._rows * pitch, use.dtype)
-            emitter.store(held[use], row * pitch + vector * lanes + lane, place(use), is_inside)
+            held[use] = emitter.shared(self._width * pitch, use.dtype)
+            cell = (vector * lanes + lane) * pitch + shifted
+            emitter.store(held[use], cell, place(use), is_inside)
         store_all(emitter, self._early, place, all_of([is_inside, x.live, y.live]))
         return held
 
@@ -125,27 +135,26 @@ class _Tile:
         lane = emitter.unroll("write_lane", lanes, lanes=True)
         places, has_column = self._column(column)
         at = position(self._down * vectors + vector, lane, lanes, self._middle)
-        row, places[self._written] = vector * lanes + lane, at.index
+        row, places[self._written] = vector * lanes + lane + self._margin, at.index
         if self._skew:
-            # One number twice: the first form has a range, and the second cancels in an address.
+            # The head, in a form that cancels in an address.
             start = substitute(self._start, places)
-            row += self._head(start)
             places[self._written] += ceil_div(start, lanes) * lanes - start
-        cells = {x: load(tile, [row * self._pitch(tile) + column]) for x, tile in held.items()}
+        cells = {x: load(tile, [column * self._pitch(tile) + row]) for x, tile in held.items()}
         turn = Rewriter({x: cells.get(x, x) for x in self._operands})
         stores = [replace(store, value=turn(store.value)) for store in self._late]
         store_all(emitter, stores, Rewriter(places), all_of([is_inside, has_column, at.live]))
 
     def _head(self, start: Index) -> Index:
         """The elements before the first whole vector of a row."""
-        return (start % self._lanes * -1 + self._lanes) % self._lanes
+        return (start % self._lanes * -1 + self._lanes) % self._lanes if self._skew else ZERO
 
     def _store_ends(self, ends: int) -> None:
         """What lies either side of each row's vectors goes straight from the loads."""
         emitter, is_first = self._emitter, less(self._down, ONE)
         column, end, is_inside = self._walk("end", self._width, ends)
         places, has_column = self._column(column)
-        head = self._head(substitute(self._start, places)) if self._skew else ZERO
+        head = self._head(substitute(self._start, places))
         places[self._written] = (head + self._middle + end) % self._written.extent
         emitter.compute(is_first)
         with emitter.block(f"if ({emitter.text(is_first)}) {{"):
