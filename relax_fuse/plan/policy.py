@@ -28,7 +28,7 @@ from relax_fuse.kinds.gemm import GemmKernel, is_operand, products_among, sides_
 from relax_fuse.kinds.matrix_vector import is_matrix_vector
 from relax_fuse.kinds.ordering import OrderingKernel, ScanKernel
 from relax_fuse.kinds.pointwise import PointwiseKernel
-from relax_fuse.kinds.row import RowKernel
+from relax_fuse.kinds.row import RowKernel, fits_cluster
 
 from .abilities import Abilities
 from .cost import DEEPEST_INDEX, FREE_INSTRUCTIONS, ROUND_TRIP_INSTRUCTIONS, Cost
@@ -214,7 +214,10 @@ class Policy:
         )
 
     def _starves(self, axes: list[Var], rows: frozenset[Var]) -> bool:
-        return starves_gpu(size(rows), size(a for a in axes if a not in rows), self._hardware)
+        length = size(axis for axis in axes if axis not in rows)
+        if rows == {*axes[: len(rows)]} and fits_cluster(length, self._hardware):
+            return False
+        return starves_gpu(size(rows), length, self._hardware)
 
     def _against_rows(
         self, stage: Stage, instances: list[Reduce], rows: frozenset[Var]

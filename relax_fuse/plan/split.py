@@ -26,6 +26,7 @@ from relax_fuse.ir.value import (
     reduce,
 )
 from relax_fuse.kinds.matrix_vector import is_matrix_vector
+from relax_fuse.kinds.row import fits_cluster
 from relax_fuse.target.hardware import Hardware
 
 _BLOCKS_PER_SM = 4
@@ -141,7 +142,7 @@ class _Peaks:
 
 def starves_gpu(count: Index, extent: Index, hardware: Hardware) -> bool:
     """Whether one block for each of these rows would leave most of the GPU idle for long."""
-    rows, length = _likely_rows(count, extent), estimate(extent)
+    rows, length = likely_rows(count, extent), estimate(extent)
     is_long = length >= _FEWEST_PARTS * _ELEMENTS_PER_BLOCK
     return rows < hardware.sm_count and is_long and _repays_a_launch(rows, length)
 
@@ -150,7 +151,7 @@ def _repays_a_launch(rows: float, length: float) -> bool:
     return rows * length >= _FEWEST_ELEMENTS or length >= _HUGE_ROW
 
 
-def _likely_rows(count: Index, extent: Index) -> float:
+def likely_rows(count: Index, extent: Index) -> float:
     """A symbolic number of huge rows, such as images or a vocabulary's logits, is small."""
     if count.constant is None and (extent.constant or 0) >= _HUGE_ROW:
         return min(estimate(count), _FEW_ROWS * count.factor)
@@ -158,7 +159,7 @@ def _likely_rows(count: Index, extent: Index) -> float:
 
 
 def _parts(stage: Stage, reduction: Reduce, hardware: Hardware, is_normaliser: bool) -> int:
-    results = _likely_rows(stage.tensor.size, reduction.axis.extent)
+    results = likely_rows(stage.tensor.size, reduction.axis.extent)
     length: float | None = reduction.axis.extent.constant
     if length is None:
         # A symbolic length is presumed long, unless a row kernel has the whole row to hand.
@@ -170,6 +171,8 @@ def _parts(stage: Stage, reduction: Reduce, hardware: Hardware, is_normaliser: b
         length = math.inf
     if _runs_across_memory(stage, reduction):
         blocks, most = math.ceil(results / _COLUMNS_PER_BLOCK), length / _ROWS_PER_BLOCK
+    elif fits_cluster(reduction.axis.extent, hardware):
+        return 1
     else:
         blocks, most = math.ceil(results), length / _ELEMENTS_PER_BLOCK
     if not 0 < blocks < hardware.sm_count or not _repays_a_launch(results, length):

@@ -11,6 +11,8 @@ from relax_fuse.ir.index import Axis, Index, Role, Var, as_index
 from relax_fuse.ir.node import find
 from relax_fuse.ir.value import Reduce
 from relax_fuse.kinds.kernel import Kernel, Store
+from relax_fuse.kinds.row import fits_cluster
+from relax_fuse.plan.split import likely_rows
 from relax_fuse.target.options import Options
 
 from .rounds import followers_of_peaks, rounds_of
@@ -28,9 +30,9 @@ _LONG_ROW = 8192
 _STREAMING_TEAM, _SHARING_VECTORS = 512, 10_000
 #: A shorter row does not repay treating its ends apart.
 _SHORTEST_PEELED = 1024
-_LONGEST_IN_A_BLOCK = 16384
-#: The threads of a cluster's block and the elements that each holds, the quickest first.
-_CLUSTER_BLOCKS, _MOST_BLOCKS = ((256, 64), (512, 64)), 8
+#: What a thread of a cluster holds, and the threads of a block, until the row needs more.
+_CLUSTER_ELEMENTS, _CLUSTER_THREADS = 40, 256
+_MOST_BLOCKS, _MOST_CLUSTER_THREADS = 8, 512
 _ALIGNED = as_index(1 << 10)
 
 
@@ -76,20 +78,31 @@ def runs_across(kernel: Kernel, column: Var) -> bool:
 
 
 def _cluster_layout(kernel: Kernel, column: Var, options: Options) -> Layout | None:
-    """For a long row that is passed over more than once, if a cluster's registers hold it."""
-    length = column.extent.constant or 0
-    if not options.hardware.has_clusters or options.is_linked or length <= _LONGEST_IN_A_BLOCK:
+    """For long rows that are few, or that a cluster's registers spare a second read."""
+    hardware, lanes = options.hardware, column_lanes(kernel, column)
+    if options.is_linked or not fits_cluster(column.extent, hardware):
         return None
+    vectors, rows = column.extent.hi / lanes, likely_rows(kernel.axes[0].extent, column.extent)
+    each = max(_CLUSTER_ELEMENTS // max(lanes, 2), 1)
+    blocks = min(math.ceil(vectors / (each * _CLUSTER_THREADS)), _MOST_BLOCKS)
+    if rows * _MOST_BLOCKS <= hardware.sm_count:
+        blocks, most_threads = _MOST_BLOCKS, _MOST_CLUSTER_THREADS
+    else:
+        most_threads = _CLUSTER_THREADS
+    each = min(math.ceil(vectors / (blocks * most_threads)), held_vectors(lanes))
+    threads = math.ceil(vectors / (blocks * each * hardware.warp_size)) * hardware.warp_size
+    spares_a_read = threads <= _MOST_CLUSTER_THREADS and _passes_over(kernel, column) > 1
+    if not spares_a_read and rows >= hardware.sm_count:
+        return None
+    team = min(threads, _MOST_CLUSTER_THREADS) * blocks
+    return Layout(team, 1, 1, is_across=False, blocks=blocks)
+
+
+def _passes_over(kernel: Kernel, column: Var) -> int:
+    """If it were streamed."""
     rounds = rounds_of(kernel, followers_of_peaks(kernel, [column]))
-    passes = sum(reductions[0].axis is column for reductions in rounds)
-    if passes + any(column in store.free for store in kernel.stores) < 2:
-        return None
-    lanes = column_lanes(kernel, column)
-    for threads, elements in _CLUSTER_BLOCKS:
-        each = min(max(elements // lanes, 1), held_vectors(lanes))
-        if (blocks := math.ceil(length / (lanes * each * threads))) <= _MOST_BLOCKS:
-            return Layout(threads * blocks, 1, 1, is_across=False, blocks=blocks)
-    return None
+    is_stored = any(column in store.free for store in kernel.stores)
+    return sum(reductions[0].axis is column for reductions in rounds) + is_stored
 
 
 def _along_layout(kernel: Kernel, column: Var, longest: int | None, options: Options) -> Layout:

@@ -47,6 +47,20 @@ def test_a_cluster_reads_a_long_row_once(device):
     assert "ClusterTeam<" in body_of(program) and body_of(program).count("load<4, 4>") == 1
 
 
+@pytest.mark.parametrize("rows", [1, 32, 2048, "m"])
+def test_softmax_over_a_vocabulary_is_one_launch_for_any_rows(rows):
+    mod = module(nn.softmax, ((rows, 151_936), "bfloat16"))
+    (kernel,) = relax_fuse.explain(mod, target="nvidia/nvidia-h100").kernels
+    assert "held in registers by clusters" in kernel.schedules[0]
+
+
+@pytest.mark.slow
+def test_few_rows_that_outgrow_a_cluster_are_streamed_by_it(device):
+    mod = module(lambda x, y: op.sum(op.flip(x, 1) * y, 1), *[((2, 140_001), "float32")] * 2)
+    report = assert_fused(mod, device=device, target=target_for("sm_90a", device))
+    assert "streamed by clusters" in report.kernels[0].schedules[0]
+
+
 @pytest.mark.slow
 def test_a_cluster_takes_gathers_and_reductions_of_any_type(device):
     def graph(table, ids, gain):
@@ -69,13 +83,17 @@ def test_a_scan_of_odd_length_moves_its_middle_as_vectors(device, rows, length):
     assert "load<8, 8>" in body_of(program)
 
 
-@pytest.mark.parametrize(("rows", "launches"), [(6, 1), (8, 2)], ids=["streamed", "in parts"])
-def test_argmax_of_long_rows_reads_them_once(device, rows, launches):
+@pytest.mark.parametrize(
+    ("arch", "rows", "launches"),
+    [("sm_80", 6, 1), ("sm_80", 8, 2), pytest.param("sm_90a", 8, 1, marks=pytest.mark.slow)],
+    ids=["streamed", "in parts", "by clusters"],
+)
+def test_argmax_of_long_rows_reads_them_once(device, arch, rows, launches):
     x = awkward_rows(rows, 40_001)
     mod = module(lambda x: op.argmax(x, 1), x)
-    program = build(mod, device=device)
+    program = build(mod, device=device, target=target_for(arch, device))
     np.testing.assert_array_equal(program(x), x.argmax(1))
-    assert len(relax_fuse.explain(mod).kernels) == launches
+    assert program.cuda_source.count("RF_INLINE void kernel_") == launches
     assert launches > 1 or body_of(program).count("load<4, 4>") == 1
 
 
