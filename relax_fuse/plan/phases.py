@@ -106,7 +106,8 @@ class _Phases:
         if not (is_plain and is_transposed) or kernel.overwritten or kernel.live is not TRUE:
             return None
         sides = (cls(kernel, side) for side in kernel.products[0].body.children)
-        return next((phases for phases in sides if phases._spacings), None)
+        # With one term left there would be no product.
+        return next((x for x in sides if x._spacings and x._terms()[0].extent is not ONE), None)
 
     def __init__(self, kernel: GemmKernel, inputs: Value) -> None:
         _, m, n = kernel.axes

@@ -53,6 +53,11 @@ def test_k_holds_only_the_taps_of_a_phase(device, data, weights, settings, depth
     assert assert_fused(mod, device=device).kernels[-1].kind == "gemm"
 
 
+def test_phases_of_one_term_stay_together():
+    mod = module(lambda x, w: nn.conv1d_transpose(x, w, 2), f16(3, 1, 40), f16(1, 24, 2))
+    assert depth_of(mod) == 2
+
+
 @pytest.mark.parametrize("arch", ["sm_90a", pytest.param("sm_80", marks=slow)])
 def test_a_gather_and_an_epilogue_fuse_around_chunks_of_phases(device, monkeypatch, arch):
     monkeypatch.setattr(phases, "_PLACES_PER_CHUNK", 256)
