@@ -13,7 +13,7 @@ from tvm.relax import op
 from relax_fuse import check, get_pipeline
 from relax_fuse.checker.compare import compare
 from relax_fuse.checker.reference import enclose, evaluate
-from relax_fuse.checker.shapes import trial_sizes
+from relax_fuse.checker.shapes import outline_at, trial_sizes
 from relax_fuse.checker.trials import aimed_trials, trials_for
 from relax_fuse.errors import UsageError
 from relax_fuse.target.options import resolve_target
@@ -263,3 +263,9 @@ def test_what_the_budget_leaves_out_is_reported():
 def test_a_bad_aim_is_refused(aim):
     with pytest.raises(UsageError, match="aim must be a number from 0 up"):
         checked(module(nn.relu, X), aim=aim)
+
+
+def test_sizes_are_weighed_without_sorting_their_rows():
+    mod = module(lambda x: op.topk(x, 5), (("m", 128_256), "float32"))
+    (step,) = (x for x in outline_at(mod, {"m": 1 << 24}).steps if x.op == "topk")
+    assert [part.shape for part in step.result] == [(1 << 24, 5)] * 2
