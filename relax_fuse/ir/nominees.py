@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from . import dtypes
 from .index import Index, Var
-from .pieces import PIECE, OfPiece
+from .pieces import PIECE, RunnerUp
 from .value import Value, cast, const, index_value, op
 
 _SIGN, _INFINITY = 1 << 31, 0x7F800000
@@ -35,14 +35,12 @@ class Nominees:
         return "uint32" if self.dtype in dtypes.HALVES else "uint64"
 
     def best(self, score: Value, column: Var, count: int) -> list[Value]:
-        """Those of the piece of `column`, the best first. A shorter piece then starts again."""
+        """Those of the piece of `column`, the best first."""
         word = self._word_of(score, column % PIECE)
-        found: list[Value] = [OfPiece.intern("max", column, word)]
-        while len(found) < count:
-            # Less the last one found, the worse words wrap round to above the others.
-            gap = OfPiece.intern("max", column, op("sub", word, found[-1]))
-            found.append(op("add", found[-1], gap))
-        return found
+        found: list[Value] = [const(0, self.word)]
+        for _ in range(count):
+            found.append(RunnerUp.intern(column, word, found[-1]))
+        return found[1:]
 
     def score(self, word: Value) -> Value:
         if self.word == "uint32":

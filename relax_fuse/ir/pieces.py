@@ -28,6 +28,20 @@ class OfPiece(Value):
         return OfPiece.intern(self.combine, children[1], children[0])
 
 
+class RunnerUp(OfPiece):
+    """The greatest `body` of the piece that is less than `winner`; if that is zero, of them all.
+
+    Both are unsigned, and no `body` is zero. Where none is less, the result means nothing.
+    """
+
+    def __init__(self, column: Var, body: Value, winner: Value) -> None:
+        Value.__init__(self, body.dtype, body, column, winner)
+        self.combine, self.column, self.body, self.winner = "max", column, body, winner
+
+    def rebuild(self, children: Sequence[Any]) -> Value:
+        return RunnerUp.intern(children[1], children[0], children[2])
+
+
 def starts_piece(column: Var) -> Value:
     return less(column % PIECE, ONE)
 

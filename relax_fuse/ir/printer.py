@@ -10,7 +10,7 @@ from . import dtypes
 from .index import Clamped, Extremum, Index, Quotient, Remainder, Sum, Symbol, Var
 from .node import Node, find, postorder
 from .ordering import Drawn, InOrder
-from .pieces import OfPiece
+from .pieces import OfPiece, RunnerUp
 from .stage import Scatter, Stage, Write
 from .value import (
     TRUE,
@@ -102,6 +102,9 @@ class Printer:
         if isinstance(node, Load):
             element = self.element(node.tensor, node.indices)
             return element if node.mask is TRUE else f"masked({element}, {self(node.mask)})"
+        if isinstance(node, RunnerUp):
+            below = f" below {self(node.winner)}" * bool(node.winner.free)
+            return f"max({self(node.body)}{below} over the piece of {self(node.column)})"
         if isinstance(node, Reduce | OfPiece):
             name = {"add": "sum", "mul": "product"}.get(node.combine, node.combine)
             if isinstance(node, OfPiece):

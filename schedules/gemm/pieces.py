@@ -14,11 +14,12 @@ from relax_fuse.emit.launch import Launch
 from relax_fuse.emit.spelling import Parameters, c_type, literal
 from relax_fuse.emit.tiling import Lanes, position
 from relax_fuse.ir.axes import size
-from relax_fuse.ir.index import ONE, ZERO, Index, Var, as_index, ceil_div
+from relax_fuse.ir.conditions import all_of
+from relax_fuse.ir.index import ONE, ZERO, Index, Var, as_index, ceil_div, clamped
 from relax_fuse.ir.node import Node, Rewriter, find
-from relax_fuse.ir.pieces import PIECE, OfPiece, starts_piece
+from relax_fuse.ir.pieces import PIECE, OfPiece, RunnerUp, starts_piece
 from relax_fuse.ir.positions import index_of
-from relax_fuse.ir.value import Op, Tensor, Value, cast, identity, less, load, op
+from relax_fuse.ir.value import TRUE, Op, Tensor, Value, cast, const, identity, less, load, op
 from relax_fuse.kinds.gemm import GemmKernel
 from relax_fuse.kinds.kernel import Store
 from relax_fuse.target.options import Options
@@ -105,7 +106,7 @@ class _Work:
         lanes = Lanes.unroll(emitter, _LANES, n.extent)
         self.own = lanes.index
         self._row, self._column = position(row, ZERO, 1, m.extent), lanes.of(vector, n.extent)
-        piece = position(vector // _TEAM, ZERO, 1, ceil_div(n.extent, PIECE))
+        self._piece = piece = position(vector // _TEAM, ZERO, 1, ceil_div(n.extent, PIECE))
         self.totals = {x: Given(x.dtype, u.free) for x in find(OfPiece, kernel.roots)}
         places: dict[Node, Node] = {
             m: self._row.index,
@@ -125,16 +126,35 @@ class _Work:
             name, t = emitter.declare(total, c_type(total.dtype)), c_type(total.dtype)
             start = literal(identity(state.combine, total.dtype))
             emitter.line(f"{emitter.each(total)}{emitter.text(total)} = {start};")
-            term = place(state.body)
-            emitter.accumulate(total, state.combine, term, [self.own], self._column.live)
+            term, live = place(state.body), self._column.live
+            if isinstance(state, RunnerUp):
+                # Less the winner, the terms below it wrap round to above the others.
+                padded = op("select", live, term, const(0, term.dtype))
+                term, live = op("sub", padded, place(state.winner)), TRUE
+            emitter.accumulate(total, state.combine, term, [self.own], live)
             combine = f"[]({t} a, {t} b) {{ return {state.combine}(a, b); }}"
             emitter.line(f"all_reduce<{_TEAM}, 1, {_TEAM}, {_TEAM}>({name}, {combine});")
+            if isinstance(state, RunnerUp):
+                winner = emitter.text(place(state.winner))
+                emitter.line(f"{emitter.each(total)}{emitter.text(total)} += {winner};")
         picks = [store for store in self._kernel.stores if store.mask is not starts_piece(n)]
-        for store in self._kernel.stores:
-            if store not in picks:
-                emitter.store(store.tensor, place(store.offset), place(store.value), self._row.live)
+        for tensor in self._kernel.outputs:
+            if states := [x for x in self._kernel.stores if x.tensor is tensor and x not in picks]:
+                self._store_side_by_side(states)
         if picks:
             self._pick(picks)
+
+    def _store_side_by_side(self, states: Sequence[Store]) -> None:
+        """Each member of the team stores one, so that they reach memory together."""
+        first, member = states[0], self._vector % _TEAM
+        assert len(states) <= _TEAM
+        assert all(state.offset is first.offset + at for at, state in enumerate(states))
+        value, *others = (self.place(state.value).value for state in states)
+        for at, other in enumerate(others, 1):
+            value = op("select", less(member, as_index(at)), value, other)
+        live = all_of([self._row.live, self._piece.live, less(member, as_index(len(states)))])
+        offset = self.place(first.offset) + clamped(member, as_index(len(states)))
+        self._emitter.store(first.tensor, offset, value, live)
 
     def _pick(self, picks: Sequence[Store]) -> None:
         """Few threads hold a picked element, so one branch spares the others a test of each."""

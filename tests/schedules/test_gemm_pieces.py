@@ -111,7 +111,7 @@ def test_a_product_that_stays_in_the_cache_is_stored():
 
 
 def test_few_long_rows_are_still_split_where_the_epilogue_cannot_take_them():
-    mod = module(lambda x, w, _: entropy(wide(linear(x, w))), *head("m", 128256))
+    mod = module(lambda x, w, _: entropy(wide(linear(x, w))), *head("m", 300_000))
     assert any(name.endswith("_parts") for name in buffers(mod))
 
 

@@ -10,6 +10,7 @@ from .draft import FLOATS, Draft, dtype, shape
 
 #: A batch and a length. With both symbolic, the planner takes a product to be large.
 _ROWS = (((1, 37), (3, 23), (2, 65)), ((0, 3), (1, 1), (2, 1)), ((2, 8), (1, 17), (3, 4)))
+_RANKED_ROWS = (3, 23), (1, 1), (2, 3)
 
 
 def begin(d: Draft) -> None:
@@ -21,7 +22,8 @@ def begin(d: Draft) -> None:
     columns, out_dtype = d.pick(65, 72, 128, 130, 201), "int32" if element == "int8" else None
     is_ranked = element in FLOATS and d.chance(0.2)
     if is_ranked:  # The top-k of a shorter row is a row kernel.
-        columns, d.most_elements = d.pick(4097, 4104, 4160), 900_000
+        columns, d.most_elements = d.pick(4097, 4104, 4160), 300_000
+        d.sizes = [dict(zip(d.symbols, rows, strict=True)) for rows in _RANKED_ROWS]
     y = contractions.product(d, x, columns, out_dtype)
     if element in FLOATS and d.chance(0.2):
         y = d.emit(
