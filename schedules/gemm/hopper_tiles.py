@@ -40,8 +40,11 @@ _COLUMNS_PER_COPIED_ROW = 150
 _BAND_ROWS = 2048
 #: A right operand of this size stays in L2, so a narrow band does better by storing in order.
 _CACHED_BYTES = 12 << 20
-#: Sharing an operand within a cluster saves power, which pays only on runs of this many waves.
-_WAVES_FOR_CLUSTERS = 16
+#: Over this many waves neighbouring SMs drift apart, and no longer load the same lines together.
+#: Small tiles then wait for L2, unless a cluster shares an operand.
+_WAVES_FOR_CLUSTERS, _ADRIFT = 16, 1.25
+#: Adding atomically to a result beyond this size reads and writes memory, not the cache.
+_CACHED_SUMS_BYTES = 32 << 20
 #: How many blocks may share a tile's k, and the part of the SMs that such clusters can fill.
 SLICES = {2: 1.0, 3: 0.9, 4: 0.9}
 #: Neighbouring SMs mostly load the same lines, but slices do not, and a row then takes this long.
@@ -87,13 +90,18 @@ def choose(
     def waves(tiling: Tiling) -> int:
         return math.ceil(tiles(tiling) / (hardware.sm_count // tiling.cluster))
 
-    whole = list(_candidates(problem, routes, rows, sum(widths)))
-    is_sliceable = can_slice(problem, options)
+    is_sliceable, is_grouped = can_slice(problem, options), problem.kernel.live is not TRUE
+    can_share = all(route is Route.MAPPED for route in routes[1:]) and hardware.sm_count > 1
+    can_share = can_share and not problem.scales and not is_grouped
 
-    def sliced(tiling: Tiling) -> Iterator[Tiling]:
+    def forms(tiling: Tiling) -> Iterator[Tiling]:
+        is_long = waves(tiling) >= _WAVES_FOR_CLUSTERS
+        if is_long and can_share and (tiling.ping_pong or problem.kernel.reduces_pieces):
+            yield replace(tiling, cluster=2, band=max(tiling.band // 2, 1))
+        yield tiling
         last_wave = tiles(tiling) % hardware.sm_count
         ahead = int(tiles(tiling) - last_wave)
-        if problem.kernel.reduces_pieces and waves(tiling) >= _WAVES_FOR_CLUSTERS:
+        if is_long and problem.kernel.reduces_pieces:
             return  # Clusters that share an operand save more than a shorter last wave.
         for count, share in SLICES.items() if problem.extents[1].constant or not ahead else ():
             is_deep = estimate(problem.extents[3]) >= count * problem.depth
@@ -106,19 +114,27 @@ def choose(
         full = _time(replace(tiling, slices=1), problem, routes, rows, waves(tiling) - 1)
         return full + _LAUNCH + _time(tiling, problem, routes, rows, 1)
 
-    best = min([*whole, *(x for tiling in whole for x in sliced(tiling))], key=time)
-    if problem.kernel.live is not TRUE:
-        # The live tiles of all batches are in one list, so a band may span batches.
-        if batch > 1 and _has_weights_per_batch(problem):
-            return replace(best, band=min(best.band, max(math.ceil(rows / best.m), 1)))
-        return best
-    can_share = all(route is Route.MAPPED for route in routes[1:]) and hardware.sm_count > 1
-    is_worth_sharing = best.ping_pong or problem.kernel.reduces_pieces
-    if can_share and is_worth_sharing and not problem.scales and best.slices == 1:
-        shared = replace(best, cluster=2, band=max(best.band // 2, 1))
-        if waves(shared) == waves(best) >= _WAVES_FOR_CLUSTERS:
-            return shared
+    whole = list(_candidates(problem, routes, rows, sum(widths)))
+    if by_columns := [x for x in whole if _adds_by_columns(problem, x)]:
+        widest = max(by_columns, key=lambda x: (x.n, x.m))
+        return replace(widest, band=max(math.ceil(batch * math.ceil(rows / widest.m)), 1))
+    best = min((x for tiling in whole for x in forms(tiling)), key=time)
+    # The live tiles of all batches are in one list, so a band may span batches.
+    if is_grouped and batch > 1 and _has_weights_per_batch(problem):
+        return replace(best, band=min(best.band, max(math.ceil(rows / best.m), 1)))
     return best
+
+
+def _adds_by_columns(problem: Problem, tiling: Tiling) -> bool:
+    """Whether all tiles of a column should come first, so that what they add to stays cached.
+
+    The left operand is then read again for each column of tiles.
+    """
+    added = [store.tensor for store in problem.kernel.stores if store.onto is not None]
+    total = sum(estimate(tensor.size) * tensor.itemsize for tensor in added)
+    _, _, n, k = map(estimate, problem.extents)
+    is_shallow = k * LINE_BYTES / problem.depth < 4 * tiling.n
+    return is_shallow and total * tiling.n / max(n, 1) <= _CACHED_SUMS_BYTES < total
 
 
 def can_slice(problem: Problem, options: Options) -> bool:
@@ -175,6 +191,8 @@ def _time(
         step = 128 * (width + 8)  # The weights' bytes set the pace.
     elif problem.scales and tiling.ping_pong:
         step *= 1.4  # With one warpgroup multiplying, nothing hides the scaling.
+    elif tiling.ping_pong and tiling.cluster == 1 and waves >= _WAVES_FOR_CLUSTERS:
+        step *= _ADRIFT
     if tiling.slices > 1:
         step = max(step, (min(tiling.m, rows) + width) * _UNSHARED_ROW)
     tile_rows = zip((min(tiling.m, rows), tiling.n, tiling.n), routes, strict=False)

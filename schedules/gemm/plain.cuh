@@ -11,32 +11,35 @@ namespace rf::gemm {
 // A tile as [k][row], which is what an outer product reads. What a warp reads at once lies side by
 // side, and each chunk of k shifts the rows by four, so that what it writes spreads over the banks.
 template <class T, int Rows, bool IsLeft> struct PlainTile {
-  static constexpr int kLanes = 16 / sizeof(T), kDepth = 8 * kLanes, kElements = kDepth * Rows;
+  static constexpr int kLanes = 16 / sizeof(T), kDepth = 8 * kLanes;
+  static constexpr int kElements = kDepth * Rows + 8 * 4;
+  static constexpr bool kIsLeft = IsLeft;
   T* data;
 
   // A thread's rows lie 4 apart, and here become neighbours. Its 8 columns become two fours.
-  RF_INLINE static int place(int row) {
+  RF_INLINE static u32 place(u32 row) {
     return IsLeft ? row / 16 * 16 + row % 4 * 4 + row / 4 % 4
                   : row / 64 * 64 + row / 4 % 2 * 32 + row / 8 % 8 * 4 + row % 4;
   }
-  RF_INLINE T* at(int k, int place) const { return data + k * Rows + (place ^ k / kLanes * 4); }
-  RF_INLINE void read(T* four, int k, int place) const {
+  RF_INLINE T* at(u32 k, u32 place) const { return data + (k * Rows + k / kLanes * 4) + place; }
+  RF_INLINE void read(T* four, u32 k, u32 place) const {
     load<4, (kLanes < 4 ? kLanes : 4)>(four, at(k, place));
   }
 };
 
 template <class Tile, bool KMajor, int Threads> struct TransposingSink {
   Tile tile;
-  int thread, first_row = 0;
+  u32 thread, first_row = 0;
 
   RF_INLINE TransposingSink after(int rows) const { return {tile, thread, first_row + rows}; }
   template <class T> RF_INLINE void put(int u, const T* values) const {
     constexpr int kLanes = Tile::kLanes, kDepth = Tile::kDepth;
-    const int line = thread / 8 + u * (Threads / 8), chunk = thread % 8;
-    RF_EACH(i, kLanes) {
-      const int k = KMajor ? chunk * kLanes + i : line % kDepth;
-      const int row = KMajor ? line : line / kDepth * kDepth + chunk * kLanes + i;
-      *tile.at(k, Tile::place(first_row + row)) = values[i];
+    constexpr int kRun = KMajor || Tile::kIsLeft ? 1 : kLanes;
+    const u32 line = thread / 8 + u * (Threads / 8), chunk = thread % 8;
+    RF_EACH(run, kLanes / kRun) {
+      const u32 k = KMajor ? chunk * kLanes + run : line % kDepth;
+      const u32 row = KMajor ? line : line / kDepth * kDepth + chunk * kLanes + run;
+      store<kRun, kRun>(tile.at(k, Tile::place(first_row + row)), values + run);
     }
   }
 };
@@ -62,9 +65,9 @@ RF_INLINE void plain(Tiles tiles, StepsOf steps_of, A a, B b, Epilogue epilogue)
     return TileA{reinterpret_cast<T*>(shared) + stage * kStageElements};
   };
   const auto tile_b = [=](int stage) { return TileB{tile_a(stage).data + TileA::kElements}; };
-  const int thread = threadIdx.x, across = thread % kAcross, down = thread / kAcross;
-  // A warp then loads the four lines of the left operand that become neighbours.
-  const int loader = A::kKMajor ? TileA::place(thread / 8) * 8 + thread % 8 : thread;
+  const u32 thread = threadIdx.x, across = thread % kAcross, down = thread / kAcross;
+  // A warp then loads four lines of the left operand whose stores meet in no bank.
+  const u32 loader = TileA::place(thread / 8) * 8 + thread % 8;
 
   T sums[kGroups][B::kParts][4][8] = {};
   const auto multiply = [&](int stage) {
@@ -75,11 +78,13 @@ RF_INLINE void plain(Tiles tiles, StepsOf steps_of, A a, B b, Epilogue epilogue)
         RF_EACH(half, 2)
           tile_b(stage).read(right[p] + 4 * half, k,
                              p * kColumns + TileB::place(across * 8 + 4 * half));
-      RF_EACH(g, kGroups)
-        RF_EACH(p, B::kParts)
-          RF_EACH(u, 4)
-            RF_EACH(i, 8)
-              sums[g][p][u][i] = multiply_add(left[g][u], right[p][i], sums[g][p][u][i]);
+      // Back and forth, each product keeps an operand of the last, which spares a register bank.
+      RF_EACH(p, B::kParts)
+        RF_EACH(i, 8)
+          RF_EACH(turn, 4 * kGroups) {
+            const int row = i % 2 ? 4 * kGroups - 1 - turn : turn, g = row / 4, u = row % 4;
+            sums[g][p][u][i] = multiply_add(left[g][u], right[p][i], sums[g][p][u][i]);
+          }
     }
   };
 

@@ -15,6 +15,8 @@ from .problem import Problem
 
 # Rows of the left operand, rows of the right one, and threads.
 _LARGE, _SMALL = TILES = ((128, 128, 256), (64, 64, 128))
+#: The elements by which plain.cuh shifts the rows of a stage's two tiles.
+_SKEW = 64
 
 
 def schedule_plain(problem: Problem, options: Options) -> Launch:
@@ -28,6 +30,7 @@ def schedule_plain(problem: Problem, options: Options) -> Launch:
     hooks = Hooks(emitter, problem, tile_m, tile_n)
     hooks.emit(problem.routes(has_tma=False), loaders=threads, band=8)
     stage_bytes = (tile_m + tile_n * len(problem.rights)) * LINE_BYTES
+    stage_bytes += _SKEW * dtypes.itemsize(problem.dtype)
     stages = min(options.hardware.shared_bytes // stage_bytes, 2)
     types = f"{c_type(problem.dtype)}, {c_type(problem.sum_dtype)}"
     config = f"{types}, {threads}, {stages}, {stages * stage_bytes}"

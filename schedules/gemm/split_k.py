@@ -33,7 +33,7 @@ from .tile_sizes import tile_sides
 
 _SHALLOWEST_SPLIT, _SHALLOWEST_PART = 8192, 512
 #: Without tensor cores a term takes far longer, and an SM needs several blocks to keep busy.
-_SHALLOWEST_PLAIN_PART, _PLAIN_BLOCKS_PER_SM = 128, 3
+_SHALLOWEST_PLAIN_SPLIT, _SHALLOWEST_PLAIN_PART, _PLAIN_BLOCKS_PER_SM = 1024, 256, 6
 #: Parts start at multiples of this, which keeps vector accesses aligned.
 _PART_ALIGNMENT = 64
 #: A ragged last part takes the operands away from TMA, which pays only for this many parts, and
@@ -92,11 +92,11 @@ def _parts(problem: Problem, hardware: Hardware) -> int:
         return 1
     batch, *sides = (estimate(axis.extent) for axis in kernel.axes)
     tiles = batch * math.prod(math.ceil(side / min(tile_sides(hardware))) for side in sides)
+    if depth < (_SHALLOWEST_SPLIT if problem.uses_tensor_cores else _SHALLOWEST_PLAIN_SPLIT):
+        return 1
     if not problem.uses_tensor_cores:
         blocks = _PLAIN_BLOCKS_PER_SM * hardware.sm_count
         return int(min(blocks / max(tiles, 1), depth / _SHALLOWEST_PLAIN_PART))
-    if depth < _SHALLOWEST_SPLIT:
-        return 1
     most = int(min(hardware.sm_count / max(tiles, 1), depth / _SHALLOWEST_PART))
     equal = next((n for n in range(most, 0, -1) if depth % (n * LINE_BYTES) == 0), 1)
     return equal if _RAGGED_GAIN * equal > most or most < _FEWEST_RAGGED_PARTS else most

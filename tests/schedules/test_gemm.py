@@ -362,7 +362,7 @@ def test_a_deep_product_with_few_tiles_splits_k_in_a_fixed_order(device):
 
 
 def test_without_tensor_cores_a_far_shallower_product_is_split(device):
-    specs = ((40, 700), "float32"), ((50, 700), "float32"), ((50,), "float32")
+    specs = ((40, 1100), "float32"), ((50, 1100), "float32"), ((50,), "float32")
     mod = module(lambda x, w, b: nn.relu(linear(x, w, b)), *specs)
     products, _ = assert_fused(mod, kernels=["gemm"], device=device).kernels[0].schedules
     assert products.startswith("plain")
