@@ -86,7 +86,7 @@ def test_an_op_of_the_users_may_change_between_builds(cache, device):
 
 
 @pytest.mark.parametrize(
-    "note", [print, 1e-320, tvm.runtime.empty((0,))], ids=["not written", "not read", "empty"]
+    "note", [print, 1e-320, tvm.runtime.empty((2, 0, 4))], ids=["not written", "not read", "empty"]
 )
 def test_a_module_that_tvm_cannot_save_is_planned_each_time(plans, note):
     for count in (1, 2):
