@@ -17,7 +17,9 @@ import fnmatch
 import json
 import logging
 import multiprocessing
+import os
 import sys
+import threading
 import time
 from collections import Counter, deque
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -35,9 +37,17 @@ FAULTS = KINDS[2:]
 Row = dict[str, Any]
 
 
-def _names() -> list[str]:
+def _die_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
+def _set_up() -> list[str]:
+    """Gives the names of the ops."""
     from support.opinfo import OPS
 
+    threading.Thread(target=_die_with_parent, daemon=True).start()
     logging.disable(logging.WARNING)
     return sorted(OPS)
 
@@ -61,7 +71,7 @@ class Worker:
 
     def _start(self) -> None:
         self._process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-        self.names = self._process.submit(_names)
+        self.names = self._process.submit(_set_up)
 
     def judge(self, case: Row, seconds: float) -> Row:
         try:

@@ -87,7 +87,7 @@ def test_a_view_by_strides_still_sees_all_of_its_storage(agree):
     "function",
     [
         lambda x: torch.linalg.solve(x[:4] + 9 * torch.eye(4, device=x.device), x[:4]).tanh(),
-        lambda x: (x + 1).topk(len(x) // 3, 0).values * 2,
+        lambda x: (x + 1).cummax(0).values * 2,
         lambda x: F.interpolate(x.T[None] + 1, scale_factor=1.5).exp(),
         lambda x: (
             F.interpolate((x * 50).abs()[None, None].cpu().byte(), (5, 9), mode="bilinear") // 2
@@ -98,7 +98,7 @@ def test_a_view_by_strides_still_sees_all_of_its_storage(agree):
     ],
     ids=[
         "solve",
-        "dynamic k",
+        "dynamic length",
         "fractional size",
         "uint8",
         "random",

@@ -10,6 +10,7 @@ import warnings
 from unittest import mock
 
 import torch
+from torch.autograd import profiler_legacy
 from torch.testing._internal import common_methods_invocations as suite
 from torch.utils import _pytree as pytree
 
@@ -24,9 +25,8 @@ OPS = {op.full_name: op for op in suite.op_db}
 TOLERANCES = {2: (1.6e-2, 1e-5), 4: (1.3e-6, 1e-5), 8: (1e-7, 1e-7)}
 _REFUSAL = "these PyTorch ops cannot be compiled: "
 _HOUSEKEEPING = re.compile(
-    r"(new_)?empty.*|full|fill_|lift_fresh|resize_|set_|as_strided_?|(_unsafe_)?view|reshape|alias"
-    r"|_reshape_alias|detach_?|permute|narrow|slice|select|expand|copy_|clone|contiguous|to|_to_copy"
-    r"|to_dense|item|_local_scalar_dense|is_nonzero|_assert_async|resolve_(conj|neg)"
+    r"(new_)?empty.*|full|fill_|resize_|set_|as_strided_|_unsafe_view|detach_|copy_|clone|_to_copy"
+    r"|to_dense|item|_local_scalar_dense|is_nonzero|_assert_async|_has_same_storage_numel"
 )
 #: Equal elements may come in any order, so an index is judged by the element that it names.
 _UNSTABLE = ("argsort", "sort", "topk", "kthvalue", "median", "nanmedian", "mode")
@@ -152,10 +152,15 @@ def _copy(x):
 def _computed_by_pytorch(function, samples):
     """The ops that PyTorch runs in a call, other than to allocate, view or copy."""
     given = pytree.tree_map_only(torch.Tensor, _copy, samples)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+    with profiler_legacy.profile() as profile:
         function(given)
-    names = {event.name[6:] for event in profile.events() if event.name.startswith("aten::")}
-    return sorted(name for name in names if not _HOUSEKEEPING.fullmatch(name))
+    names = {event.name[6:] for event in profile.function_events if event.name.startswith("aten::")}
+    return sorted(x for x in names if not _HOUSEKEEPING.fullmatch(x) and not _is_view(x))
+
+
+def _is_view(name):
+    packet = getattr(torch.ops.aten, name)
+    return any(getattr(packet, overload).is_view for overload in packet.overloads())
 
 
 def _in_float64(op, sample):
@@ -179,7 +184,7 @@ def _first_mismatch(op, samples, actual, expected):
         exact = _in_float64(op, sample)
         exact = _leaves(op, exact) if exact else eager
         for place, triple in enumerate(zip(ours, eager, exact, strict=True)):
-            if difference := _difference(*triple, has_values=not op.has_nondeterministic_output):
+            if difference := _difference(*triple, has_values="empty" not in op.name):
                 details = f"ours {triple[0]}\neager {triple[1]}\n{sample}"
                 return f"sample {at}, tensor {place}: {difference}", details
     return None

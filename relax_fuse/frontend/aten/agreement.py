@@ -19,14 +19,14 @@ from .views import cut
 
 def in_agreement(op: AtenOp, args: Sequence[Any]) -> Sequence[Any]:
     """The arguments of `op`. Each extent is spelled as in the first operand that has it."""
-    rank, name = getattr(op.example, "ndim", 0), name_of(op.node)
-    if name == "cat.default":
+    if (name := name_of(op.node)) == "cat.default":
+        rank = op.example.ndim
         joined = (args[1] if len(args) > 1 else op.node.kwargs.get("dim", 0)) % rank - rank
         return [_agreeing(op, args[0], [x for x in range(-rank, 0) if x != joined]), *args[1:]]
     if name == "bmm.default":
         return _agreeing(op, args, [-3])
     if torch.Tag.pointwise in getattr(op.node.target, "tags", ()):
-        return _agreeing(op, args, range(-rank, 0))
+        return _agreeing(op, args, range(-op.example.ndim, 0))
     return args
 
 

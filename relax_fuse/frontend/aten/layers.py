@@ -200,9 +200,7 @@ def _average_pool(
     return R.multiply(means, op.cast(math.prod(window) / divisor_override, dtype_of(means)))
 
 
-@converts(
-    "_adaptive_avg_pool2d.default", "_adaptive_avg_pool3d.default", unless=dynamic("output_size")
-)
+@converts("_adaptive_avg_pool2d.default", "_adaptive_avg_pool3d.default")
 def _adaptive_average_pool(op: AtenOp, x: Any, output_size: Any) -> relax.Expr:
     return _pool(op, "adaptive_avg", x, output_size=output_size)
 

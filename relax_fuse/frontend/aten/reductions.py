@@ -5,10 +5,13 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import torch
+from torch.fx.experimental.symbolic_shapes import free_symbols
 from tvm import relax
 
 from ..extents import are_equal, shape_of, wide
-from .op import AtenOp, converts, dtype_of, dynamic, name_of
+from .op import AtenOp, arguments_of, converts, dtype_of, example_of, name_of
+from .views import cut
 
 R = relax.op
 
@@ -153,12 +156,22 @@ def _sort(
     return [R.sort(x, dim, descending), R.argsort(x, dim, descending, dtype="int64")]
 
 
-@converts("topk.default", unless=dynamic("k"))
+def _is_k_loose(node: Any) -> str | None:
+    """A `k` that is a plain argument is better compiled in, as the alternative is a sort."""
+    inputs = map(example_of, node.graph.find_nodes(op="placeholder"))
+    shapes = [x.shape for x in inputs if isinstance(x, torch.Tensor)]
+    is_of_shapes = free_symbols(example_of(arguments_of(node)["k"])) <= free_symbols(shapes)
+    return None if is_of_shapes else "k must be static, or follow from shapes"
+
+
+@converts("topk.default", unless=_is_k_loose)
 def _topk(
     op: AtenOp, x: Any, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> list[relax.Expr]:
     x = _ordered(op, x)
     op.require(wide(shape_of(x)[dim]) >= k)
+    if not isinstance(k, int):
+        return [cut(op.emit(part), dim % x.ty.ndim, 0, k) for part in _sort(op, x, dim, largest)]
     both = op.emit(R.topk(x, k, dim, "both", largest, "int64"))
     return [both[0], both[1]]
 

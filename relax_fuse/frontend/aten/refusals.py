@@ -20,6 +20,8 @@ from .strided import views_under
 _NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 #: The importer follows these itself.
 _STRUCTURAL = ("getitem", "cond", "_assert_scalar.default")
+#: Their converters have the host read a size from a tensor.
+_READ_SIZES = ("_local_scalar_dense.default", "masked_select.default")
 
 
 def is_number(node: Node) -> bool:
@@ -53,14 +55,33 @@ def refusals(graph: Graph, constants: Constants) -> dict[Node, str]:
     )
 
 
-def _placing_views(graph: Graph) -> list[Node]:
-    """A view of what is already stored is made on the host, which must know its numbers."""
-    symbols: set[Any] = set()
+def _placing_views(graph: Graph) -> set[Node]:
+    """A view of what is already stored is made on the host, which must know where it lies."""
+    needed = set()
     for node in graph.output_node().all_input_nodes:
         if isinstance(x := node.meta.get("val"), torch.Tensor) and x.layout == torch.strided:
             is_of_input = views_under(node)[-1].op == "placeholder"
-            symbols |= set(free_unbacked_symbols((x.storage_offset(), *x.shape * is_of_input)))
-    return [x for x in graph.nodes if symbols.intersection(x.meta.get("unbacked_bindings") or ())]
+            if node.op != "placeholder" and _read_sizes(x.storage_offset(), *x.shape * is_of_input):
+                needed.add(node)
+    for node in reversed(graph.nodes):
+        if node in needed:
+            needed.update(node.all_input_nodes)
+    return {x for x in needed if x.op == "call_function" and name_of(x) in _READ_SIZES}
+
+
+def _read_sizes(*examples: Any) -> set[Any]:
+    """The symbols in these sizes and shapes that only data can give."""
+    sizes = (x.shape if isinstance(x, torch.Tensor) else [x] for x in tree_leaves(examples))
+    symbolic = (n for shape in sizes for n in shape if isinstance(n, torch.SymInt))
+    return {symbol for n in symbolic for symbol in free_unbacked_symbols(n)}
+
+
+def _has_size_of_its_own(node: Node) -> bool:
+    """As has a slice whose bound is data, and may lie on either side of zero."""
+    own = _read_sizes(node.meta.get("val"))
+    if not own or is_number(node) or name_of(node) in _READ_SIZES:
+        return False
+    return not own <= _read_sizes(*(x.meta.get("val") for x in node.all_input_nodes))
 
 
 def _is_part(node: Node) -> bool:
@@ -79,6 +100,8 @@ def _refusal(node: Node, constants: Constants) -> str | None:
             return "it has no converter"
         if reason := objection_to(node):
             return reason
+        if _has_size_of_its_own(node):
+            return "its size depends on data"
     if name_of(node) == "cond":
         for branch in (attribute(x).graph for x in node.args[1:3]):
             for call, reason in refusals(branch, Constants(branch, {})).items():

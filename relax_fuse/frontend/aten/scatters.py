@@ -11,7 +11,7 @@ from tvm import relax
 
 from ..extents import shape_of
 from .indexing import along_axis, to_front
-from .op import AtenOp, converts, counting, widened
+from .op import AtenOp, converts, counting, dtype_of, widened
 from .views import cut, permute
 
 R = relax.op
@@ -42,7 +42,9 @@ def _reduced(
     include_self: bool,
 ) -> relax.Expr:
     """`counts` says how many terms each place is sent."""
-    dtype = "int32" if op.dtype == "bool" else widened(op.dtype)
+    # A Relax scatter combines narrow floats in float32 itself, and can then update state by rows.
+    dtype = widened(op.dtype) if reduce == "mean" else dtype_of(source)
+    dtype = "int32" if dtype == "bool" else dtype
     x, source, one = op.cast(x, dtype), op.cast(source, dtype), op.cast(1, "int32")
     if not include_self:
         x = op.emit(R.where(R.less(counts, one), x, op.cast(_neutral(reduce, dtype), dtype)))

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch._prims_common import suggest_memory_format
+from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
 from .registry import SPELLINGS, aten, counting, is_static, spells, widened
 
@@ -77,6 +78,19 @@ def _filtered(x: Any, axis: int, places: Any, weights: Any) -> Any:
     terms = x[(..., places.clamp(0, x.shape[axis] - 1), *[slice(None)] * (-1 - axis))]
     weights = weights.view(*weights.shape, *[1] * (-1 - axis))
     return (terms * weights).where(weights != 0, 0).sum(axis)
+
+
+@spells(aten._adaptive_avg_pool2d.default, aten._adaptive_avg_pool3d.default)
+def _adaptive_average_pool(x: Any, size: Sequence[Any]) -> Any:
+    """Relax's own pool needs a static size."""
+    if all(map(is_concrete_int, size)):
+        return NotImplemented
+    result = widened(x)
+    for axis, new in enumerate(size, -len(size)):
+        start, end = _adaptive_window(counting(new, x)[:, None], x.shape[axis], new)
+        places = start + counting(_most_windows(x.shape[axis], new), x)
+        result = _filtered(result, axis, places, (places < end).to(result.dtype) / (end - start))
+    return _laid_out_as(x, result.to(x.dtype))
 
 
 @spells(aten._adaptive_avg_pool2d_backward.default, aten._adaptive_avg_pool3d_backward.default)
