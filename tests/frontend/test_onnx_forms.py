@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import tvm
 from support.attention import normal
 from support.onnx_models import ReferenceEvaluator, floats, ints, onnx, parse
 
@@ -81,6 +82,14 @@ def test_sparse_constants_and_weights(indices):
 def test_a_constant_in_each_dense_form(form, expected):
     mod = from_onnx(parse(f"g () => (y) {{ y = Constant <{form}> () }}"))
     np.testing.assert_array_equal(evaluate(mod, []), expected, strict=True)
+
+
+def test_an_empty_constant_leaves_a_module_that_can_be_saved(device):
+    graph = "g (float[2, 1, 4] x) => (y, none) { y = Concat <axis = 1> (none, x) }"
+    mod = from_onnx(parse(graph, none=np.zeros((2, 0, 4), "float32")))
+    program = build(tvm.ir.load_json(tvm.ir.save_json(mod)), device=device)
+    y, none = program(x := normal(2, 1, 4, dtype="float32"))
+    assert y.tolist() == x.tolist() and none.shape == (2, 0, 4)
 
 
 def test_the_pieces_of_a_shape_are_known():

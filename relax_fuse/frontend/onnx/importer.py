@@ -48,7 +48,7 @@ def import_graph(
     importer = _Importer(shapes, keep_params_as_input)
     mod = importer.from_onnx(graph, opset)
     refusals.check_outputs(graph, mod["main"])
-    mod["main"] = _ShapesOnDevice(mod).visit_expr(mod["main"])
+    mod["main"] = _Repairer(mod).visit_expr(mod["main"])
     if renamed := {x.name: name for name, x in importer.inputs.items() if x.name != name}:
         mod["main"] = mod["main"].with_attr(SOURCE_NAMES, renamed)
     mod = relax.transform.DeadCodeElimination()(mod)
@@ -296,10 +296,15 @@ def _as_tensor(value: np.ndarray) -> relax.Expr:
 
 
 @mutator
-class _ShapesOnDevice(PyExprMutator):
-    """TVM's converters wrap indices by `shape_to_tensor`, whose result no kernel can read."""
+class _Repairer(PyExprMutator):
+    def visit_generic_const_(self, constant: Any) -> relax.Expr:
+        """TVM may fail to load a library that holds an empty tensor."""
+        if not isinstance(constant.ty, relax.TensorType) or constant.value.numel():
+            return constant
+        return self.builder_.emit(relax.op.zeros(constant.ty.shape, constant.ty.dtype))
 
     def visit_call_(self, call: relax.Call) -> relax.Expr:
+        """TVM's converters wrap indices by `shape_to_tensor`, whose result no kernel can read."""
         call = self.visit_expr_post_order(call)
         if call.op == tvm.ir.Op.get("relax.shape_to_tensor") and call.args[0].ty.values is not None:
             return _as_tensor(folding.vector(call.args[0].ty.values))
