@@ -5,22 +5,14 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from relax_fuse.ir.axes import size
-from relax_fuse.ir.index import ONE, Index, Role, Var
+from relax_fuse.ir.index import ONE, Role, Var
 from relax_fuse.ir.stage import Stage
 from relax_fuse.ir.value import Reduce, Tensor
-from relax_fuse.target.hardware import Hardware
 
 from .kernel import Alignment, Draft, Kernel
 
 #: A reduction up to this long is unrolled within one thread, in a kernel of any kind.
 SHORT_REDUCTION = 9
-_LONGEST_IN_A_BLOCK, _LONGEST_IN_A_CLUSTER = 1 << 14, 1 << 18
-
-
-def fits_cluster(length: Index, hardware: Hardware) -> bool:
-    """Whether the blocks of a cluster may share a row, which is then never split into parts."""
-    is_within = _LONGEST_IN_A_BLOCK < (length.constant or 0) <= _LONGEST_IN_A_CLUSTER
-    return hardware.has_clusters and is_within
 
 
 def is_short(reduction: Reduce) -> bool:

@@ -22,6 +22,7 @@ from relax_fuse.ir.value import (
     before_widening,
     branch,
     const,
+    factors,
     load,
     op,
 )
@@ -56,7 +57,9 @@ def _replacements(gemm: GemmKernel, copiers: Mapping[Tensor, Kernel]) -> dict[in
     """For `gemm` and for the kernel that copies its smaller operand, by their ids."""
     batch, m, n = gemm.axes
     rows, k = min(m, n, key=lambda axis: estimate(axis.extent)), gemm.products[0].axis
-    weights = before_widening(next(x for x in gemm.products[0].body.children if rows in x.free))
+    sides = factors(gemm.products[0]) or ()
+    if (weights := next((before_widening(x) for x in sides if rows in x.free), None)) is None:
+        return {}
     read = as_masked_load(weights)
     if not isinstance(read, Load) or read.tensor not in copiers or rows in read.mask.free:
         return {}

@@ -36,6 +36,7 @@ from relax_fuse.ir.value import (
     cast,
     conditional,
     const,
+    factors,
     less,
     op,
     reduce,
@@ -105,7 +106,7 @@ class _Phases:
         is_transposed = any(source.name.endswith("d_transpose") for source in kernel.ops)
         if not (is_plain and is_transposed) or kernel.overwritten or kernel.live is not TRUE:
             return None
-        sides = (cls(kernel, side) for side in kernel.products[0].body.children)
+        sides = (cls(kernel, side) for side in factors(kernel.products[0]) or ())
         # With one term left there would be no product.
         return next((x for x in sides if x._spacings and x._terms()[0].extent is not ONE), None)
 

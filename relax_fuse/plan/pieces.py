@@ -239,8 +239,8 @@ class _Rewriting:
         is_few = count and coding.can_hold(coding.dtype) and count <= _MOST_NOMINEES[coding.word]
         if not (count and is_few and is_whole and is_in_order):
             return None
-        in_gemm = {row: self._row, column: self._n, **dict.fromkeys(uses, self._element)}
-        words = tuple(coding.best(substitute(kernel.term, in_gemm), self._n, count))
+        in_gemm = Rewriter({row: self._row, column: self._n, **dict.fromkeys(uses, self._element)})
+        words = tuple(coding.best(in_gemm(kernel.term), self._n, count))
         shape = self._rows, self._pieces, as_index(count)
         tensor = Tensor(f"{self._product.name}_pieces", shape, coding.word)
         tensor = self._nominees.setdefault(words, tensor)

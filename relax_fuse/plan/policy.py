@@ -28,13 +28,13 @@ from relax_fuse.kinds.gemm import GemmKernel, is_operand, products_among, sides_
 from relax_fuse.kinds.matrix_vector import is_matrix_vector
 from relax_fuse.kinds.ordering import OrderingKernel, ScanKernel
 from relax_fuse.kinds.pointwise import PointwiseKernel
-from relax_fuse.kinds.row import RowKernel, fits_cluster
+from relax_fuse.kinds.row import RowKernel
 
 from .abilities import Abilities
 from .cost import DEEPEST_INDEX, FREE_INSTRUCTIONS, ROUND_TRIP_INSTRUCTIONS, Cost
 from .group import Group
 from .reductions import leaves_slots
-from .split import starves_gpu
+from .split import fits_cluster, starves_gpu
 
 # Limits on one kernel. They bound its registers, its parameters and its compile time.
 _MOST_TENSORS = 96

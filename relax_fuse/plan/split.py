@@ -26,13 +26,13 @@ from relax_fuse.ir.value import (
     reduce,
 )
 from relax_fuse.kinds.matrix_vector import is_matrix_vector
-from relax_fuse.kinds.row import fits_cluster
 from relax_fuse.target.hardware import Hardware
 
 _BLOCKS_PER_SM = 4
 _FEWEST_PARTS = 4
 _FEW_ROWS = 4
 _FEWEST_ELEMENTS, _HUGE_ROW = 1 << 18, 1 << 16
+_LONGEST_IN_A_BLOCK, _LONGEST_IN_A_CLUSTER = 1 << 14, 1 << 18
 # The least that a block should reduce, along memory and across it.
 _ELEMENTS_PER_BLOCK = 8192
 _ROWS_PER_BLOCK, _COLUMNS_PER_BLOCK = 128, 128
@@ -138,6 +138,12 @@ class _Peaks:
                 if measure := AgainstPeak.match(whole, score, use, found.combine):
                     return _Follower(measure, peak, use)
         return None
+
+
+def fits_cluster(length: Index, hardware: Hardware) -> bool:
+    """Whether the blocks of a cluster may share a row, which is then not split into parts."""
+    is_within = _LONGEST_IN_A_BLOCK < (length.constant or 0) <= _LONGEST_IN_A_CLUSTER
+    return hardware.has_clusters and is_within
 
 
 def starves_gpu(count: Index, extent: Index, hardware: Hardware) -> bool:

@@ -11,8 +11,7 @@ from relax_fuse.ir.index import Axis, Index, Role, Var, as_index
 from relax_fuse.ir.node import find
 from relax_fuse.ir.value import Reduce
 from relax_fuse.kinds.kernel import Kernel, Store
-from relax_fuse.kinds.row import fits_cluster
-from relax_fuse.plan.split import likely_rows
+from relax_fuse.plan.split import fits_cluster, likely_rows
 from relax_fuse.target.options import Options
 
 from .rounds import followers_of_peaks, rounds_of

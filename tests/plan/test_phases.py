@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from support.graphs import bind, module, uniform
 from support.layers import nn, op
+from support.nvidia import NO_LOCAL_MEMORY, assert_holds_kernels, cuda_source
 from support.targets import target_for
 
 import relax_fuse
@@ -70,6 +71,24 @@ def test_a_gather_and_an_epilogue_fuse_around_chunks_of_phases(device, monkeypat
     report = assert_fused(mod, device=device, target=target_for(arch, device))
     assert "dead steps of k skipped" in report.kernels[-1].schedules[-1]
     assert "computed" not in report.kernels[-1].schedules[-1]
+
+
+@slow
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
+def test_real_layers_do_not_spill(compile_cuda, arch):
+    def layer(data, weights, **settings):
+        convolve = getattr(nn, f"conv{len(data) - 2}d_transpose")
+        return module(
+            lambda x, w: nn.relu(convolve(x, w, 2, 1, **settings)), f16(*data), f16(*weights)
+        )
+
+    mods = [
+        layer((32, 56, 56, 128), (128, 256, 3, 3), data_layout="NHWC"),
+        layer((32, 128, 56, 56), (128, 128, 3, 3)),
+        layer((64, 256, 32, 32), (256, 128, 4, 4)),
+        layer((4, 64, 32, 32, 32), (64, 32, 3, 3, 3)),
+    ]
+    assert_holds_kernels(compile_cuda(cuda_source(mods, arch), arch, NO_LOCAL_MEMORY), len(mods))
 
 
 def test_what_is_not_finite_reaches_only_the_results_that_it_is_a_term_of(device):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from support.graphs import bind, module, uniform
 from support.layers import nn, op
+from support.nvidia import NO_LOCAL_MEMORY, assert_holds_kernels, cuda_source
 from support.targets import target_for
 
 import relax_fuse
@@ -52,6 +53,18 @@ def test_softmax_over_a_vocabulary_is_one_launch_for_any_rows(rows):
     mod = module(nn.softmax, ((rows, 151_936), "bfloat16"))
     (kernel,) = relax_fuse.explain(mod, target="nvidia/nvidia-h100").kernels
     assert "held in registers by clusters" in kernel.schedules[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("shape", [(512, 50_257), (512, 151_936), (512, 262_144), (2, 262_143)])
+def test_long_rows_do_not_spill(compile_cuda, shape, dtype):
+    x, gain = (shape, dtype), (shape[1:], dtype)
+    mods = [module(f, x) for f in (nn.softmax, nn.log_softmax, lambda x: op.argmax(x, 1))]
+    mods += [module(lambda x: op.cumsum(x, 1), x), module(lambda x, y: nn.softmax(x + y), x, x)]
+    mods.append(module(lambda x, a, b: nn.layer_norm(x, a, b, -1), x, gain, gain))
+    source = cuda_source(mods, "sm_90a")
+    assert_holds_kernels(compile_cuda(source, "sm_90a", NO_LOCAL_MEMORY), len(mods))
 
 
 @pytest.mark.slow
