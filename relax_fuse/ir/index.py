@@ -360,6 +360,8 @@ def _floordiv(numerator: Index, divisor: Index) -> Index:
     whole, rest = _reduced(numerator, divisor)
     if divisor is ZERO or rest is ZERO or within(rest, divisor):
         return whole
+    if isinstance(divisor, Quotient) and not divisor.free and _is_exactly(divisor, numerator):
+        return divisor.divisor
     for step, coarse, _ in coarsenings(rest, divisor):
         if (steps := exact_quotient(divisor, step)) is not None:
             return whole + coarse // steps
@@ -383,7 +385,17 @@ def _floormod(numerator: Index, divisor: Index) -> Index:
             return coarse % steps * step + fine
     if isinstance(rest, Remainder) and exact_quotient(rest.divisor, divisor):
         return rest.numerator % divisor
+    # Padding to a multiple is spelt in many ways, (d - n % d) % d among them, that must be one.
+    for inner in () if rest.free else rest.children:
+        weight = rest.terms.get((inner,), 0)  # type: ignore[arg-type]
+        if weight and isinstance(inner, Remainder) and exact_quotient(inner.divisor, divisor):
+            return (rest + (inner.numerator - inner) * weight) % divisor
     return Remainder.intern(rest, divisor)
+
+
+def _is_exactly(quotient: Quotient, whole: Index) -> bool:
+    """Whether `quotient` is the number of chunks in `whole`, with nothing left over."""
+    return quotient.numerator is whole and whole % quotient.divisor is ZERO
 
 
 def _join_digits(index: Index) -> Index:

@@ -196,3 +196,11 @@ def test_a_bijection_meets_each_offset_once(nest, divisor, scale, extra):
                 offsets.setdefault((point["n"], point["m"]), []).append(meaning(tree, point))
             for each in offsets.values():
                 assert None in each or sorted(each) == list(range(len(each)))
+
+
+def test_a_length_padded_to_whole_chunks_has_one_form():
+    n = SYMBOLS["n"]
+    padded = n + (as_index(8) - n % 8) % 8
+    assert padded is n + (n * -1) % 8 and padded % 8 is index.ZERO
+    assert padded // (padded // 8) is as_index(8)
+    assert (n // (n // 8)).constant is None
