@@ -140,6 +140,8 @@ def _position_limits(main: relax.Function) -> Iterator[Limit]:
     for call in values.values():
         if getattr(getattr(call, "op", None), "name", None) != "relax.take":
             continue
+        if call.attrs.mode == "clip":  # It is meant to reach past the end.
+            continue
         table, positions = call.args[0].ty.shape, count_up(call.args[1])
         if positions and isinstance(table, relax.ShapeExpr) and symbols_in(positions[0]):
             (length, start), rows = positions, table.values[int(call.attrs.axis or 0)]

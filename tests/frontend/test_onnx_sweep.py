@@ -65,6 +65,15 @@ def arithmetic():
     yield case("ArgMax", RNG.integers(0, 2, (4, 5)), axis=-1, select_last_index=1)
     yield case("TopK", normal(3, 6), ints(2), outputs=2, largest=0)
     yield case("CumSum", WHOLE, np.int64(-1), exclusive=1, reverse=1)
+    pool = {
+        "pool_int64s": [2, 0, 0, 1, 1, 1],
+        "ngram_counts": [0, 2],
+        "ngram_indexes": [3, 0, 1, 2],
+    }
+    pool |= {"min_gram_length": 1, "max_gram_length": 2, "max_skip_count": 2}
+    for mode, length in (("TFIDF", 9), ("IDF", 2)):
+        tokens = RNG.integers(0, 3, (2, length), "int32")
+        yield case("TfIdfVectorizer", tokens, mode=mode, weights=[0.5, 2.0, 3.0, 5.0], **pool)
     yield case("LpNormalization", normal(3, 4, dtype="float16", scale=200), axis=0)
 
 

@@ -10,6 +10,7 @@ from . import (
     integer_products,
     logarithms,
     movements,
+    ngrams,
     patches,
     pieces,
     pivoting,
@@ -24,8 +25,8 @@ CONVERTERS = {
     op: converter
     for module in (
         *(activations, attention, casts, converters, corrections, indexing, integer_products),
-        *(logarithms, movements, patches, pieces, pivoting, recurrent, resizing, slicing),
-        *(spectra, windows),
+        *(logarithms, movements, ngrams, patches, pieces, pivoting, recurrent, resizing),
+        *(slicing, spectra, windows),
     )
     for op, converter in module.CONVERTERS.items()
 }
