@@ -29,7 +29,15 @@ from relax_fuse.ir.value import TRUE, Op, Reduce, Value, before_widening, const,
 from relax_fuse.kinds.kernel import Kernel, Store
 from relax_fuse.target.options import Options
 
-from .layout import Layout, choose_layout, column_lanes, held_vectors, row_start, runs_across
+from .layout import (
+    Layout,
+    choose_layout,
+    column_lanes,
+    held_vectors,
+    registers_per_element,
+    row_start,
+    runs_across,
+)
 from .rounds import followers_of_peaks, rounds_of
 
 #: Symbolic rows up to these lengths get a kernel that keeps them in registers.
@@ -170,10 +178,12 @@ class _RowWriter:
         length = extent.constant or layout.longest
         # The largest blocks have half the registers for each thread.
         most = held_vectors(lanes * layout.row_lanes * (2 if self._threads > 512 else 1))
+        most = min(most, layout.room or most)
         unroll = math.ceil(length / (lanes * layout.team)) if length else most + 1
         step = None
         if unroll > most:
-            unroll = max(held_vectors(lanes * layout.row_lanes) // 2, 1)
+            is_heavy = registers_per_element(self._kernel, column) > 2
+            unroll = max(held_vectors(lanes * layout.row_lanes) // (4 if is_heavy else 2), 1)
             if extent.constant:  # A shorter step may leave fewer threads idle in the last.
                 each = math.ceil(extent.constant / (lanes * layout.team))
                 unroll = min(range(unroll, unroll // 2, -1), key=lambda n: math.ceil(each / n) * n)

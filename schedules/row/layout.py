@@ -9,7 +9,7 @@ from relax_fuse.emit.vectors import bytes_per_step, footprint, heaviest, lane_co
 from relax_fuse.ir.axes import estimate, is_contiguous, power_of_two_at_least, power_of_two_at_most
 from relax_fuse.ir.index import Axis, Index, Role, Var, as_index
 from relax_fuse.ir.node import find
-from relax_fuse.ir.value import Reduce
+from relax_fuse.ir.value import Load, Reduce
 from relax_fuse.kinds.kernel import Kernel, Store
 from relax_fuse.plan.split import fits_cluster, likely_rows
 from relax_fuse.target.options import Options
@@ -50,6 +50,8 @@ class Layout:
     longest: int | None = None
     #: A team that is spread over several blocks is a cluster, and has them to itself.
     blocks: int = 1
+    #: The most vectors that a thread may hold, if that is less than `held_vectors`.
+    room: int | None = None
 
     @property
     def threads(self) -> int:
@@ -82,19 +84,27 @@ def _cluster_layout(kernel: Kernel, column: Var, options: Options) -> Layout | N
     if options.is_linked or not fits_cluster(column.extent, hardware):
         return None
     vectors, rows = column.extent.hi / lanes, likely_rows(kernel.axes[0].extent, column.extent)
-    each = max(_CLUSTER_ELEMENTS // max(lanes, 2), 1)
+    room = max(int(held_vectors(lanes) / registers_per_element(kernel, column)), 1)
+    each = min(max(_CLUSTER_ELEMENTS // max(lanes, 2), 1), room)
     blocks = min(math.ceil(vectors / (each * _CLUSTER_THREADS)), _MOST_BLOCKS)
     if rows * _MOST_BLOCKS <= hardware.sm_count:
         blocks, most_threads = _MOST_BLOCKS, _MOST_CLUSTER_THREADS
     else:
         most_threads = _CLUSTER_THREADS
-    each = min(math.ceil(vectors / (blocks * most_threads)), held_vectors(lanes))
+    each = min(math.ceil(vectors / (blocks * most_threads)), room)
     threads = math.ceil(vectors / (blocks * each * hardware.warp_size)) * hardware.warp_size
     spares_a_read = threads <= _MOST_CLUSTER_THREADS and _passes_over(kernel, column) > 1
     if not spares_a_read and rows >= hardware.sm_count:
         return None
     team = min(threads, _MOST_CLUSTER_THREADS) * blocks
-    return Layout(team, 1, 1, is_across=False, blocks=blocks)
+    return Layout(team, 1, 1, is_across=False, blocks=blocks, room=room)
+
+
+def registers_per_element(kernel: Kernel, column: Var) -> float:
+    """Beside the row lies what only the stores load, such as a norm's gains."""
+    early = set(find(Load, kernel.reductions))
+    late = (use for use in kernel.loads if column in use.free and use not in early)
+    return 1 + sum(map(bytes_per_step, late)) / 4
 
 
 def _passes_over(kernel: Kernel, column: Var) -> int:

@@ -57,7 +57,9 @@ def test_softmax_over_a_vocabulary_is_one_launch_for_any_rows(rows):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-@pytest.mark.parametrize("shape", [(512, 50_257), (512, 151_936), (512, 262_144), (2, 262_143)])
+@pytest.mark.parametrize(
+    "shape", [(512, 50_257), (512, 151_936), (512, 262_144), (2, 262_144), (2, 70_001)]
+)
 def test_long_rows_do_not_spill(compile_cuda, shape, dtype):
     x, gain = (shape, dtype), (shape[1:], dtype)
     mods = [module(f, x) for f in (nn.softmax, nn.log_softmax, lambda x: op.argmax(x, 1))]
