@@ -14,12 +14,8 @@ from tools import onnx_node_tests as suite
 def test_a_slice_of_the_node_tests(device):
     """One test, as loading the cases takes seconds in each process."""
     cases, _ = suite.load_cases()
-    # The reference has no `unique`, and only ONNX Runtime confirms one of the average pools.
-    names = [
-        name
-        for name in suite.shuffled(cases)
-        if "Unique" not in cases[name].ops and "averagepool_3d_dilations_large" not in name
-    ]
+    # One of these is disputed, which only ONNX Runtime can show.
+    names = [name for name in suite.shuffled(cases) if "averagepool_3d_dilations" not in name]
     verdicts = {name: suite.judge(cases[name], "reference") for name in names[3:60]}
     verdicts |= {name: suite.judge(cases[name], device) for name in names[:3]}
     assert not {name: cause for name, (verdict, cause) in verdicts.items() if verdict == "wrong"}

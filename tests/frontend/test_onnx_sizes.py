@@ -60,6 +60,17 @@ def test_an_expand_of_a_symbolic_size_that_turns_out_to_be_one():
         np.testing.assert_array_equal(evaluate(mod, [x, uniform(n)]), expected, strict=True)
 
 
+def test_lengths_that_follow_from_data_leave_their_tensors_to_kernels(device):
+    graph = """g (float[n] x) => (places, y) {
+        places = NonZero(x) flat = Squeeze(places, zero) kept = Gather(x, flat) y = Neg(kept) }"""
+    mod = from_onnx(parse(graph, zero=ints(0)))
+    assert "nonzero" not in mod.script()  # Its result would stay on the host.
+    program = build(mod, device=device)
+    for x in (floats(0, 3, 0, -1), floats(0, 0), floats()):
+        places, y = program(x)
+        assert places.tolist() == [np.flatnonzero(x).tolist()] and y.tolist() == list(-x[x != 0])
+
+
 def test_a_reshape_keeps_every_element(device):
     graph = "g (float[n] x) => (float[] y) { y = Reshape(x, pairs) }"
     program = build(from_onnx(parse(graph, pairs=ints(-1, 2))), device=device)

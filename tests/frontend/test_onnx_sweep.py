@@ -109,6 +109,10 @@ def movements():
     yield case("Split", x, ints(3))
     yield case("Concat", [x, normal(3, 1)], axis=-1)
     yield case("Trilu", EDGES[:12].reshape(3, 4), np.int64(-1), upper=0)
+    for data in (WHOLE.reshape(7, 1), EDGES[:0], np.array([[True, False], [True, True]])):
+        yield case("NonZero", data)
+    yield case("Compress", [x, np.array([False, True, True])], axis=-1)
+    yield case("Unique", floats([2, np.nan, -1], [2, 0, np.nan]), outputs=4)
     yield case("Trilu", [x, np.array(1)])
     yield case("EyeLike", x, k=-1, dtype=onnx.TensorProto.INT32)
     yield case("Pad", x, ints(-1, 2, 2, -1), mode="wrap")

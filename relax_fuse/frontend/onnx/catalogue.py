@@ -16,6 +16,7 @@ from . import (
     pivoting,
     recurrent,
     resizing,
+    selections,
     slicing,
     spectra,
     windows,
@@ -26,7 +27,7 @@ CONVERTERS = {
     for module in (
         *(activations, attention, casts, converters, corrections, indexing, integer_products),
         *(logarithms, movements, ngrams, patches, pieces, pivoting, recurrent, resizing),
-        *(slicing, spectra, windows),
+        *(selections, slicing, spectra, windows),
     )
     for op, converter in module.CONVERTERS.items()
 }

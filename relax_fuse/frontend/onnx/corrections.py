@@ -155,11 +155,6 @@ def _sequence_insert(node: Node) -> relax.Expr | None:
     return node.stock(sequence, tensor, relax.const(len(sequence) + position, "int64"))
 
 
-def _unique(node: Node) -> relax.Expr | None:
-    """TVM's inverse indices keep the shape of the input, and then fail its own check."""
-    return None if "axis" in node.attrs else node.stock(R.reshape(node.inputs[0], [-1]))
-
-
 CONVERTERS: dict[str, Converter] = {
     "BatchNormalization": _batch_norm,
     "CumProd": _cumulative(R.cumprod),
@@ -178,5 +173,4 @@ CONVERTERS: dict[str, Converter] = {
     "ReduceLogSumExp": _log_sum_exp,
     "ReduceSumSquare": _reduction(R.square),
     "SequenceInsert": _sequence_insert,
-    "Unique": _unique,
 }

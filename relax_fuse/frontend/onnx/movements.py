@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from tvm import relax
 
 from ..extents import as_tensor, shape_of, simplified, wide
@@ -11,12 +9,9 @@ from ..limits import Limit
 from .agreement import matched
 from .casts import dtype_named
 from .node import Converter, Node
+from .slicing import positions
 
 R = relax.op
-
-
-def _places(count: Any) -> relax.Expr:
-    return R.arange(wide(0), wide(count), dtype="int64")
 
 
 def _on_axis(vector: relax.Expr, axis: int, rank: int) -> relax.Expr:
@@ -26,7 +21,7 @@ def _on_axis(vector: relax.Expr, axis: int, rank: int) -> relax.Expr:
 def _diagonals(x: relax.Expr) -> relax.Expr:
     """The number of the diagonal on which each element of a matrix lies."""
     rows, columns = shape_of(x)[-2:]
-    return R.subtract(_places(columns), R.expand_dims(_places(rows), 1))
+    return R.subtract(positions(columns), R.expand_dims(positions(rows), 1))
 
 
 def _eye(node: Node) -> relax.Expr:
@@ -84,7 +79,7 @@ def _reverse_sequence(node: Node) -> relax.Expr:
     x, shape = node.inputs[0], shape_of(node.inputs[0])
     batch, time = node.attrs.get("batch_axis", 1), node.attrs.get("time_axis", 0)
     lengths = _on_axis(matched(node, node.inputs[1], 0, shape[batch]), batch, len(shape))
-    places = _on_axis(_places(shape[time]), time, len(shape))
+    places = _on_axis(positions(shape[time]), time, len(shape))
     sources = R.where(R.less(places, lengths), lengths - places - as_tensor(1), places)
     return R.gather_elements(x, R.broadcast_to(sources, shape), time)
 
@@ -94,7 +89,7 @@ def _tensor_scatter(node: Node) -> relax.Expr:
     axis = node.attrs.get("axis", -2) % len(shape)
     for other in sorted(set(range(len(shape))) - {axis}):
         update = matched(node, update, other, shape[other])
-    places = _on_axis(_places(shape_of(update)[axis]), axis, len(shape))
+    places = _on_axis(positions(shape_of(update)[axis]), axis, len(shape))
     if node.has(2):
         places = places + _on_axis(matched(node, node.inputs[2], 0, shape[0]), 0, len(shape))
     if node.text("mode", "linear") == "circular":

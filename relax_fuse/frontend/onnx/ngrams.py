@@ -9,6 +9,7 @@ from tvm import relax, tirx
 
 from ..extents import as_tensor, shape_of, simplified, wide
 from .node import Converter, Node
+from .slicing import positions
 
 R = relax.op
 
@@ -16,7 +17,7 @@ R = relax.op
 def _occurrences(tokens: relax.Expr, grams: np.ndarray, step: int) -> relax.Expr:
     """Of each row of `grams`, with its tokens `step` apart."""
     spare = shape_of(tokens)[-1] - (grams.shape[1] - 1) * step
-    starts = R.arange(wide(0), wide(simplified(tirx.max(wide(spare), wide(0)))), dtype="int64")
+    starts = positions(simplified(tirx.max(wide(spare), wide(0))))
     matches = [
         R.equal(
             R.expand_dims(R.take(tokens, starts + as_tensor(at * step), -1, mode="clip"), -2),

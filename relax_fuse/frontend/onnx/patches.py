@@ -12,9 +12,10 @@ from tvm import relax
 
 from relax_fuse.ir.dtypes import widened
 
-from ..extents import as_tensor, shape_of, simplified, wide
+from ..extents import as_tensor, shape_of, simplified
 from .agreement import matched
 from .node import Converter, Node
+from .slicing import positions
 
 R = relax.op
 
@@ -22,7 +23,7 @@ R = relax.op
 def _along(count: Any, axis: int, rank: int) -> relax.Expr:
     """0 to `count`, on one of `rank` axes."""
     shape = [count if at == axis else 1 for at in range(rank)]
-    return R.reshape(R.arange(wide(0), wide(count), dtype="int64"), shape)
+    return R.reshape(positions(count), shape)
 
 
 def _geometry(node: Node, rank: int) -> tuple[Sequence[int], Sequence[int], Sequence[int]]:

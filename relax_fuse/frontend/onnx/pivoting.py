@@ -8,10 +8,11 @@ from tvm import relax
 
 from relax_fuse.ir.dtypes import widened
 
-from ..extents import as_tensor, shape_of, wide
+from ..extents import as_tensor, shape_of
 from .agreement import matched
 from .loops import element, unrolled
 from .node import Converter, Node
+from .slicing import positions
 
 R = relax.op
 
@@ -65,7 +66,7 @@ def _suppression(node: Node) -> relax.Expr:
     lowest = relax.const(-math.inf, node.dtype)
     is_left = emit(R.greater(scores, R.reshape(node.inputs[4], []) if node.has(4) else lowest))
     corners = _corners(node, R.broadcast_to(R.expand_dims(boxes, 1), [batch, classes, count, 4]))
-    places, picks = emit(R.arange(wide(0), wide(count), dtype="int64")), []
+    places, picks = emit(positions(count)), []
 
     def area(low: relax.Expr, high: relax.Expr) -> relax.Expr:
         sides = emit(R.maximum(high - low, zero))

@@ -13,6 +13,7 @@ from tvm.relax.frontend.onnx import onnx_frontend as stock
 from relax_fuse.errors import UsageError
 from relax_fuse.ir.dtypes import SUPPORTED
 
+from ..extents import shape_of
 from . import STANDARD_DOMAINS
 from .attention import STANDARD_ATTENTION
 from .catalogue import CONVERTERS
@@ -86,6 +87,9 @@ def check_node(node: Node) -> None:
             raise ValueError("it broadcasts by an axis, as before opset 7")
     if node.op == "BatchNormalization" and node.opset < 14 and node.output_count > 1:
         raise ValueError("it is in training mode, in the form of before opset 14")
+    takes_argument = node.op in ("AffineGrid", "Split") or node.op.startswith("Reduce")
+    if takes_argument and node.has(1) and shape_of(node.inputs[1]) != [0]:
+        node.known(1)  # Raises more plainly than TVM would.
     if node.op == "RoiAlign" and node.text("mode", "") == "max":
         raise ValueError("its mode max is not supported")
 

@@ -30,8 +30,12 @@ def _length(start: Any, end: Any, step: int) -> Any:
     return simplified(tirx.max(wide((span + abs(step) - 1) // abs(step)), wide(0)))
 
 
+def positions(count: Any) -> relax.Expr:
+    return R.arange(wide(0), wide(count), dtype="int64")
+
+
 def _counts(length: Any, start: Any, step: int) -> relax.Expr:
-    counts = R.arange(wide(0), wide(length), dtype="int64")
+    counts = positions(length)
     counts = counts if step == 1 else R.multiply(counts, as_tensor(step))
     return counts if are_equal(start, 0) else R.add(counts, as_tensor(start))
 

@@ -14,6 +14,7 @@ from ..limits import Limit
 from . import folding
 from .agreement import matched
 from .node import Converter, Node
+from .slicing import positions
 
 R = relax.op
 
@@ -79,7 +80,7 @@ def _stft(node: Node) -> relax.Expr:
         raise ValueError("its frame_step must be positive")
     node.limits.append(Limit(wide(samples), length, None, "for STFT to have a frame"))
     count = simplified((samples - length) // step + 1)
-    starts = R.arange(wide(0), wide(count), dtype="int64") * relax.const(step, "int64")
+    starts = positions(count) * relax.const(step, "int64")
     places = R.expand_dims(starts, 1) + R.arange(length, dtype="int64")
     frames = R.astype(R.take(signal, places, 1, mode="clip"), widened(node.dtype))
     if node.has(2):
