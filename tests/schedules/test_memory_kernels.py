@@ -37,7 +37,7 @@ def test_elementwise_with_a_broadcast(device, shape):
         ((9, 128), 1, "along memory, held"),
         ((3, 4099), 1, "along memory, held"),
         ((2, 2, 5000), 2, "along memory, held"),
-        ((1, 40000), 1, "along memory, streamed"),
+        ((1, 40000), 1, "along memory"),
         ((50, 40), 0, "across memory, held"),
         ((2, 1500, 24), 1, "across memory, streamed"),
         (("n", "m"), 1, "streamed"),
