@@ -165,6 +165,39 @@ def test_a_peer_that_is_not_there(mistake, message):
         )
 
 
+SEND = """
+__shared__ u64 words[32], landed;
+u32 to, barrier;
+if (t == 0) init(&landed, 1), expect(&landed, sizeof words);
+sync_cluster();
+asm("mapa.shared::cluster.u32 %0, %1, %2;"
+    : "=r"(to) : "r"(shared(words + t)), "r"(1 - blockIdx.x));
+asm("mapa.shared::cluster.u32 %0, %1, %2;"
+    : "=r"(barrier) : "r"(shared(&landed)), "r"(*in0 == 1 ? blockIdx.x : 1 - blockIdx.x));
+asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b64 [%0], %1, [%2];"
+             :: "r"(to), "l"(u64(32 * blockIdx.x + t)), "r"(barrier) : "memory");
+if (*in0 == 2) out[32 * blockIdx.x + t] = words[t];
+wait(&landed, 0);
+if (*in0 != 2) out[32 * blockIdx.x + t] = words[t];
+"""
+
+
+def send(mistake, **options):
+    return handwritten.run(
+        SEND, [np.int32(mistake)], ((2, 32), "int32"), grid=2, cluster=2, **options
+    )
+
+
+def test_a_word_is_sent_to_a_peer(hopper):
+    assert_array_equal(send(0, device=hopper), numbered(2, 32)[::-1] - 1)
+
+
+@pytest.mark.parametrize(("mistake", "message"), [(1, "different blocks"), (2, "shared")])
+def test_a_word_that_is_sent_wrongly_or_read_early(mistake, message):
+    with pytest.raises(KernelFault, match=message):
+        send(mistake)
+
+
 ROUND_TRIP = """
 __shared__ __align__(128) int tile[64];
 __shared__ u64 full;

@@ -69,6 +69,7 @@ fence.mbarrier_init.release.cluster
 barrier.cluster.arrive
 mov.u32 r, %cluster_ctarank
 mapa.shared::cluster.u32 r, r, 0
+st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b64 [r], l, [r]
 elect.sync r|p, -1
 griddepcontrol.wait
 stmatrix.sync.aligned.m8n8.x1.shared.b16 [r], {r}
