@@ -33,5 +33,7 @@ def test_an_architecture(backend_modules, monkeypatch, name):
     model, calls = make(name, backend_modules.device)
     fast = torch.compile(model, backend=backend_modules.backend, fullgraph=True)
     for call in calls:
-        assert all(error <= TOLERANCE for error in errors(fast(**call), model(**call)))
+        # A first call may install hooks, at which Dynamo would break the graph.
+        expected = model(**call)
+        assert all(error <= TOLERANCE for error in errors(fast(**call), expected))
     assert backend_modules

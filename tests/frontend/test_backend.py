@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import logging
+import math
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -354,4 +355,17 @@ def test_extents_that_only_a_guard_makes_equal(backend_modules):
     for length in (6, 10):
         x = torch.randn(3, length, device=backend_modules.device)
         torch.testing.assert_close(fast(x), function(x))
+    assert len(backend_modules) == 1
+
+
+def test_sizes_that_only_python_can_work_out(backend_modules):
+    def function(x, windows):
+        side = int(x.shape[0] ** 0.5)
+        square = x[: side * side].view(side, side).t() + 1
+        return square, x.view(windows, -1).t().exp(), x[: math.ceil(x.shape[0] / 7)] * 2
+
+    fast = torch.compile(function, backend=backend_modules.backend, fullgraph=True, dynamic=True)
+    for length, windows in [(18, 3), (40, 5)]:
+        x = torch.randn(length, device=backend_modules.device)
+        torch.testing.assert_close(fast(x, windows), function(x, windows))
     assert len(backend_modules) == 1

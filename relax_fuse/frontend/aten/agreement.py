@@ -6,46 +6,60 @@ TVM cannot prove it, and would leave the op without a shape.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
 from tvm import relax, tirx
 
 from ..extents import are_equal, shape_of, wide
+from .attention import OVERLOADS
 from .op import AtenOp, name_of
 from .views import cut
 
+#: What each axis of an operand stands for. Axes count from the end, as in broadcasting.
+Meanings = Mapping[int, Hashable]
 
-def in_agreement(op: AtenOp, args: Sequence[Any]) -> Sequence[Any]:
-    """The arguments of `op`. Each extent is spelled as in the first operand that has it."""
-    if (name := name_of(op.node)) == "cat.default":
-        rank = op.example.ndim
-        joined = (args[1] if len(args) > 1 else op.node.kwargs.get("dim", 0)) % rank - rank
-        return [_agreeing(op, args[0], [x for x in range(-rank, 0) if x != joined]), *args[1:]]
+_ATTENTION: Sequence[Meanings] = (
+    {-4: "batch", -3: "heads", -2: "queries", -1: "features"},
+    {-4: "batch", -3: "shared heads", -2: "keys", -1: "features"},
+    {-4: "batch", -3: "shared heads", -2: "keys"},
+    {-4: "batch", -3: "heads", -2: "queries", -1: "keys"},
+)
+
+
+def in_agreement(op: AtenOp, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Any]:
+    """The arguments of `op`. An extent is static if any operand has it so."""
+    rank, name = getattr(op.node.meta.get("val"), "ndim", 0), name_of(op.node)
+    alike = {axis: axis for axis in range(-rank, 0)}
+    if name == "cat.default":
+        del alike[(args[1] if len(args) > 1 else kwargs.get("dim", 0)) % rank - rank]
+        return [_agreeing(op, args[0], [alike] * len(args[0])), *args[1:]], kwargs
     if name == "bmm.default":
-        return _agreeing(op, args, [-3])
+        return _agreeing(op, args, [{-3: "batch"}] * 2), kwargs
+    if name in OVERLOADS and "attn_mask" in kwargs:
+        *operands, mask = _agreeing(op, [*args[:3], kwargs["attn_mask"]], _ATTENTION)
+        return [*operands, *args[3:]], {**kwargs, "attn_mask": mask}
+    if name in OVERLOADS:
+        return [*_agreeing(op, args[:4], _ATTENTION), *args[4:]], kwargs
     if torch.Tag.pointwise in getattr(op.node.target, "tags", ()):
-        return _agreeing(op, args, range(-op.example.ndim, 0))
-    return args
+        return _agreeing(op, args, [alike] * len(args)), kwargs
+    return args, kwargs
 
 
-def _agreeing(op: AtenOp, operands: Sequence[Any], axes: Sequence[int]) -> list[Any]:
-    """`axes` count from the end, as in broadcasting."""
-    agreed: dict[int, Any] = {}
-
-    def respelled(x: Any) -> Any:
-        if not isinstance(getattr(x, "ty", None), relax.TensorType):
-            return x
-        for axis in (axis for axis in axes if -axis <= x.ty.ndim):
-            extent = shape_of(x)[axis]
-            # An empty vector may stand in a concatenation of any rank.
-            if isinstance(extent, int) and extent <= 1:
-                continue
-            first = agreed.setdefault(axis, extent)
-            if first is not extent and not are_equal(first, extent):
-                op.require(tirx.EQ(wide(first), wide(extent)))
-                x = op.emit(cut(x, x.ty.ndim + axis, 0, first))
-        return x
-
-    return list(map(respelled, operands))
+def _agreeing(op: AtenOp, operands: Sequence[Any], meanings: Sequence[Meanings]) -> list[Any]:
+    uses = [
+        (at, x.ty.ndim + axis, meaning, extent)
+        for at, x in enumerate(operands)
+        if isinstance(getattr(x, "ty", None), relax.TensorType)
+        for axis, meaning in meanings[at].items()
+        # An extent of 1 is broadcast, and an empty vector may stand in any concatenation.
+        if -axis <= x.ty.ndim and (not isinstance(extent := shape_of(x)[axis], int) or extent > 1)
+    ]
+    results, agreed = list(operands), dict[Hashable, Any]()
+    for at, axis, meaning, extent in sorted(uses, key=lambda use: not isinstance(use[-1], int)):
+        first = agreed.setdefault(meaning, extent)
+        if first is not extent and not are_equal(first, extent):
+            op.require(tirx.EQ(wide(first), wide(extent)))
+            results[at] = op.emit(cut(results[at], axis, 0, first))
+    return results

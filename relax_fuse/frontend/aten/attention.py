@@ -64,8 +64,10 @@ def drops_out(node: Any) -> str | None:
 
 
 @converts(*OVERLOADS, results=2, unless=drops_out)
-def _attention(op: AtenOp, query: Any, key: Any, value: Any, *_: Any, **__: Any) -> Any:
-    options, dialect = op.named_arguments(), OVERLOADS[name_of(op.node)]
+def _attention(op: AtenOp, *args: Any, **kwargs: Any) -> Any:
+    names = (argument.name for argument in op.node.target._schema.arguments)
+    options, dialect = dict(zip(names, args, strict=False)) | kwargs, OVERLOADS[name_of(op.node)]
+    query, key, value = args[:3]
     scores = scores_of(op, query, key, options)
     if options.get("is_causal"):
         shift = scores.keys - scores.queries if dialect.is_lower_right else 0

@@ -55,18 +55,21 @@ def import_graph(
     buffers: Mapping[Node, torch.Tensor] | None = None,
     ranges: Mapping[Any, Any] | None = None,
     never_one: Sequence[Symbols] = (),
+    opaque: Sequence[torch.SymInt] = (),
 ) -> tvm.IRModule:
     """A module whose `main` computes `outputs` from `inputs`.
 
     The other placeholders become constants. What follows from `buffers` alone is worked out now.
     `ranges` are an export's `range_constraints`. With them `main` checks what the trace assumed of
     its sizes, which under `torch.compile` is left to PyTorch's guards. It also checks that the
-    sizes in each of `never_one` are not all 1.
+    sizes in each of `never_one` are not all 1. Each of `opaque` is an extent of some input.
     """
     with unset_fake_temporarily():
         held = tensors_held(module.graph)
         known = {node: value.cpu() for node, value in {**held, **(buffers or {})}.items()}
         importer = _Importer(Constants(module.graph, known))
+        for size in opaque:
+            importer.sizes.name(size)
         mod = importer.run(module, inputs, outputs, {**known, **(weights or {})})
         for symbols in never_one:
             importer.sizes.forbid_ones(symbols)
@@ -182,7 +185,8 @@ class _Importer:
         elif reason := objection_to(node):
             raise Unsupported(reason)
         elif name in CONVERTERS:
-            result = CONVERTERS[name](op, *in_agreement(op, args), **kwargs)
+            args, kwargs = in_agreement(op, args, kwargs)
+            result = CONVERTERS[name](op, *args, **kwargs)
         else:
             result = scalars.arithmetic(op, *args)
         return _as_traced(op, result) if isinstance(example, torch.Tensor) else result

@@ -15,6 +15,7 @@ from relax_fuse.errors import UsageError
 
 from ..extents import holds_at, is_provable, symbols_in, wide
 from ..limits import Condition, Limit
+from .opaque_sizes import as_opaque
 
 _ON_INTEGERS: dict[str, Callable[[Any, Any], Any]] = {
     "Add": operator.add,
@@ -82,6 +83,8 @@ def is_expressible(size: Any) -> bool:
     def can_convert(expr: Any) -> bool:
         if expr.is_Symbol or expr.is_Integer:
             return bool(expr.is_integer)
+        if as_opaque(expr, size.node.shape_env) is not None:
+            return True
         is_power = expr.is_Pow and expr.exp.is_Integer and expr.exp > 0
         is_known = is_power or type(expr).__name__ in _ON_INTEGERS
         return bool(is_known) and all(map(can_convert, expr.args))
@@ -105,6 +108,10 @@ class Sizes:
             self._environment = size.node.shape_env
             label = name if size.node.expr == symbol else str(symbol)
             self._variables.setdefault(symbol, tirx.Var(label, "int64"))
+
+    def name(self, size: torch.SymInt) -> None:
+        """Gives a variable to a whole expression, which an input must then have as an extent."""
+        self._variables[size.node.expr] = tirx.Var(f"size{len(self._variables)}", "int64")
 
     def shape(self, sizes: Iterable[Any]) -> list[Any]:
         return [self.extent(size) for size in sizes]

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_symbols, statically_known_true
+from torch.utils._pytree import tree_leaves
 
-from .numbers import example_of, is_tensor
+from ..aten.constants import attribute
+from ..aten.opaque_sizes import opaque_parts
+from .numbers import Number, Numbers, example_of, is_tensor
 
 #: Makes a tensor from the arguments of a call, on a device.
 Carrier = Callable[[Sequence[Any], torch.device], torch.Tensor]
@@ -48,6 +51,36 @@ def carry_numbers(graph: Graph) -> dict[Node, Carrier]:
         item.meta["val"] = number
         node.replace_all_uses_with(item)
     return carriers
+
+
+def opaque_sizes(graph: Graph) -> list[torch.SymInt]:
+    sizes = {size.node.expr: size for size in _sizes_in(graph)}
+    parts = (part for size in sizes.values() for part in opaque_parts(size))
+    return list({part.node.expr: part for part in parts}.values())
+
+
+def carry_sizes(graph: Graph, sizes: Sequence[torch.SymInt], given: Numbers) -> dict[Node, Carrier]:
+    """Adds a placeholder for each size, after the others."""
+    carriers: dict[Node, Carrier] = {}
+    for at, size in enumerate(sizes):
+        with graph.inserting_before(next(x for x in graph.nodes if x.op != "placeholder")):
+            carrier = graph.placeholder(f"size{at}_in_tensor")
+        carrier.meta["val"] = torch.empty((0, size), dtype=torch.float32, device="meta")
+        carriers[carrier] = functools.partial(_worked_out, given.function(size))
+    return carriers
+
+
+def _sizes_in(graph: Graph) -> Iterator[torch.SymInt]:
+    for node in graph.nodes:
+        if node.op == "get_attr" and isinstance(branch := attribute(node), GraphModule):
+            yield from _sizes_in(branch.graph)
+        for example in tree_leaves(example_of(node)):
+            numbers = example.shape if isinstance(example, torch.Tensor) else [example]
+            yield from (number for number in numbers if isinstance(number, torch.SymInt))
+
+
+def _worked_out(size: Number, args: Sequence[Any], device: torch.device) -> torch.Tensor:
+    return torch.empty((0, size(args, ())), dtype=torch.float32, device=device)
 
 
 def _symbols_in(example: Any) -> Any:

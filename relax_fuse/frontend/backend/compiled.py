@@ -18,10 +18,10 @@ from relax_fuse.target.devices import resolve_device
 
 from ..aten import import_graph
 from ..aten.strided import read_by_strides
-from .carriers import Carrier, carry_numbers
+from .carriers import Carrier, carry_numbers, carry_sizes, opaque_sizes
 from .kernels import compile_kernels
 from .layouts import Reader, inverse, order_of, packed, permuted, read_in_place
-from .numbers import example_of, is_tensor
+from .numbers import Numbers, example_of, is_tensor
 from .results import Results
 from .updates import overlapping
 from .wrapper import Wrapper, compact
@@ -57,12 +57,13 @@ class Compiled:
         graph.output_node().args = ([permuted(x, order) if order else x for x, order in pairs],)
 
         self._owned = len(self._results.computed)
-        inputs = self._take_inputs(graph, new_values, as_given)
+        opaque = opaque_sizes(graph)
+        inputs = self._take_inputs(graph, new_values, as_given, opaque)
         places = {node: at for at, node in enumerate(inputs)}
         self._written = [places[node] for node in new_values]
         self._updates = list(zip(updates.values(), orders[self._owned :], strict=True))
         with unset_fake_temporarily():
-            mod = import_graph(module, inputs, graph.output_node().args[0])
+            mod = import_graph(module, inputs, graph.output_node().args[0], opaque=opaque)
             if updates:
                 mod["main"] = with_updates(mod["main"], dict(enumerate(self._written, self._owned)))
             self._wrapper = Wrapper(compile_kernels(mod, self._device, options))
@@ -95,12 +96,17 @@ class Compiled:
         return self._results.as_in_eager(args, computed)
 
     def _take_inputs(
-        self, graph: Graph, written: Mapping[Node, Node], as_given: set[Node]
+        self,
+        graph: Graph,
+        written: Mapping[Node, Node],
+        as_given: set[Node],
+        opaque: Sequence[torch.SymInt],
     ) -> list[Node]:
         """Those that need no more than `packed` come first."""
         places = {node: at for at, node in enumerate(graph.find_nodes(op="placeholder"))}
         symbols = {x.node.expr for x in map(example_of, places) if isinstance(x, torch.SymInt)}
         carriers: dict[Node, Carrier] = {}
+        given = Numbers(list(places))  # Before `read_in_place` gives them other shapes.
         for node in filter(is_tensor, places):
             example, reader = example_of(node), None
             is_dense = example.layout == torch.strided
@@ -111,6 +117,7 @@ class Compiled:
                 carriers[node] = functools.partial(_fetch, places[node], reader or packed)
         plain = [node for node in filter(is_tensor, places) if node not in carriers]
         carriers |= carry_numbers(graph)
+        carriers |= carry_sizes(graph, opaque, given)
         self._plain, self._carriers = [places[node] for node in plain], list(carriers.values())
         return [*plain, *carriers]
 
