@@ -69,6 +69,18 @@ def test_zeta_and_the_derivatives_of_digamma():
     assert_within_rounding(SPELLINGS[aten.special_zeta.default](s, q), exact, floor=1e-10)
 
 
+def test_the_incomplete_gamma_function():
+    a, spreads = torch.logspace(-4, 5, 99)[:, None], torch.linspace(-6, 6, 31)
+    mixed = torch.cat([torch.tensor(EDGES[:-1] + INFINITIES), a.flatten()])
+    for op in (aten.igamma.default, aten.igammac.default):
+        for given in [(mixed[:, None], mixed), (a, a + a.sqrt() * spreads)]:
+            assert_within_rounding(SPELLINGS[op](*given), op(*(x.double() for x in given)), 1e-9)
+    # PyTorch's series gives up for a large `a`, at which the distribution is all but normal.
+    a, x = torch.tensor(2.0**40), 2.0**40 + 2.0**20 * spreads
+    normal = torch.special.ndtr((x - a) / a.sqrt())
+    torch.testing.assert_close(SPELLINGS[aten.igamma.default](a, x), normal, rtol=0, atol=1e-6)
+
+
 def test_chebyshevs_polynomials():
     x = torch.cat([torch.tensor(EDGES[:-1]), torch.randn(200) * 2])[:, None]
     degree = torch.arange(-2, 12, 0.7)

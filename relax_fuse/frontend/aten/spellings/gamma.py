@@ -6,6 +6,7 @@ import functools
 import math
 from typing import Any
 
+import numpy as np
 import torch
 
 from .formulas import evaluated, formula, polynomial
@@ -14,6 +15,8 @@ from .registry import aten, spells
 _SHIFT = 8
 #: Bernoulli's numbers, by their index.
 _BERNOULLI = {2: 1 / 6, 4: -1 / 30, 6: 1 / 42, 8: -1 / 30, 10: 5 / 66, 12: -691 / 2730}
+#: Gauss's rule with this many nodes follows an integrand until it has fallen by exp(-_DEPTH).
+_NODES, _DEPTH = 24, 24
 
 
 def _rising(x: Any) -> tuple[Any, Any]:
@@ -91,3 +94,33 @@ def _polygamma(order: int, x: Any) -> Any:
     if order > 100:
         return NotImplemented
     return evaluated(functools.partial(_derivative, order) if order else _digamma, x)
+
+
+def _incomplete(a: Any, x: Any) -> tuple[Any, Any]:
+    """The shares of the gamma integral below x and above it.
+
+    The one that lies away from the peak is taken by quadrature, in u where t = x exp(+-u).
+    """
+    is_below = x < a + 1
+    # Below, integration by parts raises `a` by 1, so that the integrand falls soon enough.
+    raised, sign = torch.where(is_below, a + 1, a), 1 - 2 * is_below.double()
+    gap = (raised - x).abs()
+    linear, square = torch.where(is_below, gap - _DEPTH / 2, gap), torch.where(is_below, raised, x)
+    end = 2 * _DEPTH / (linear + (linear * linear + 2 * _DEPTH * square).sqrt())
+    integral = 0
+    for node, weight in zip(*np.polynomial.legendre.leggauss(_NODES), strict=True):
+        u = end * float((node + 1) / 2)
+        integral = integral + (-gap * u - x * ((sign * u).expm1() - sign * u)).exp() * float(weight)
+    integral, excess = integral * end / 2, (x - a) / a
+    # Of x ** a * exp(-x) / gamma(a). For a large `a` its terms would cancel.
+    stirling = a * (excess.log1p() - excess) + (a / (2 * math.pi)).log() / 2 - 1 / (12 * a)
+    height = torch.where(a > 1e3, stirling, a * x.log() - x - _log_gamma(a)).exp()
+    share = height * torch.where(is_below, (1 + x * integral) / a, integral)
+    share = share.where(a.isfinite() & x.isfinite(), 0).where((a != x) | (a < 1e15), 0.5)
+    is_defined = (a >= 0) & (x >= 0) & ((a != x) | (a.isfinite() & (a != 0)))
+    share = share.where(a != 0, is_below.double()).where(is_defined, math.nan)
+    return share.where(is_below, 1 - share), (1 - share).where(is_below, share)
+
+
+formula(aten.igamma)(lambda a, x: _incomplete(a, x)[0])
+formula(aten.igammac)(lambda a, x: _incomplete(a, x)[1])
