@@ -122,6 +122,12 @@ def test_suppression_among_any_number_of_boxes(is_centred):
         assert_close([evaluate(mod, list(feeds.values()))], expected)
 
 
+def test_with_no_threshold_even_the_lowest_score_counts():
+    graph = "g (float[1, 2, 4] b, float[1, 1, 2] s) => (y) { y = NonMaxSuppression(b, s, k) }"
+    inputs = [floats([[0, 0, 1, 1], [2, 2, 3, 3]]), floats([[1, -np.inf]])]
+    assert evaluate(from_onnx(parse(graph, k=ints(5))), inputs)[:, 2].tolist() == [0, 1]
+
+
 def test_determinants_need_pivots_and_may_be_zero():
     x = normal(3, 4, 4)
     x[0, 0, 0], x[1, :, 1] = 0, 0

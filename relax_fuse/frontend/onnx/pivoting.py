@@ -6,7 +6,7 @@ import math
 
 from tvm import relax
 
-from relax_fuse.ir.dtypes import widened
+from relax_fuse.ir.dtypes import finite_range, widened
 
 from ..extents import as_tensor, shape_of
 from .agreement import matched
@@ -64,7 +64,10 @@ def _suppression(node: Node) -> relax.Expr:
         return R.zeros(relax.ShapeExpr([0, 3]), "int64")
     limit = R.reshape(node.inputs[3], []) if node.has(3) else zero
     lowest = relax.const(-math.inf, node.dtype)
-    is_left = emit(R.greater(scores, R.reshape(node.inputs[4], []) if node.has(4) else lowest))
+    is_left = R.greater_equal(scores, lowest)
+    is_left = emit(R.greater(scores, R.reshape(node.inputs[4], [])) if node.has(4) else is_left)
+    # Any box that is left must rank above those that are not.
+    scores = emit(R.maximum(scores, relax.const(finite_range(node.dtype)[0], node.dtype)))
     corners = _corners(node, R.broadcast_to(R.expand_dims(boxes, 1), [batch, classes, count, 4]))
     places, picks = emit(positions(count)), []
 
