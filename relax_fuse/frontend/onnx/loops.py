@@ -79,7 +79,8 @@ def loop(node: Node, body: Body, value_of: Evaluator) -> list[relax.Expr]:
     (most,) = node.setting(0, [MOST_STEPS + 1]) or [None]
     if not isinstance(most, int):
         raise ValueError("it is unrolled, so its trip count must be known while importing")
-    state, rows = node.inputs[2:], []
+    state = node.inputs[2:]
+    rows: list[list[relax.Expr]] = []
     condition = node.inputs[1] if node.has(1) else relax.const(True)
 
     def goes_on() -> bool:

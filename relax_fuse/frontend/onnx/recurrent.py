@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from tvm import relax
 
@@ -62,11 +62,15 @@ class _Cell:
             result = R.add(result, R.astype(bias, self.dtype))
         return self.node.builder.emit(result)
 
+    def activated(self, which: int, x: relax.Expr) -> relax.Expr:
+        bound = self.node.attrs.get("clip")
+        return self.activations[which](R.clip(x, -bound, bound) if bound else x)
+
     def rnn(self, gates: relax.Expr, h: relax.Expr) -> list[relax.Expr]:
-        return [self.activations[0](R.add(gates, self.affine(h, _R, 0, 1)))]
+        return [self.activated(0, R.add(gates, self.affine(h, _R, 0, 1)))]
 
     def gru(self, gates: relax.Expr, h: relax.Expr) -> list[relax.Expr]:
-        f, g = self.activations
+        f, g = (functools.partial(self.activated, which) for which in (0, 1))
         both = f(R.add(self.piece(gates, 0, 2), self.affine(h, _R, 0, 2)))
         update, reset = self.piece(both, 0), self.piece(both, 1)
         if self.node.attrs.get("linear_before_reset"):
@@ -77,7 +81,7 @@ class _Cell:
         return [(relax.const(1, self.dtype) - update) * new + update * h]
 
     def lstm(self, gates: relax.Expr, h: relax.Expr, c: relax.Expr) -> list[relax.Expr]:
-        f, g, squash = self.activations
+        f, g = (functools.partial(self.activated, which) for which in (0, 1))
         gates = self.node.builder.emit(R.add(gates, self.affine(h, _R, 0, 4)))
 
         def gate(at: int, seen: relax.Expr) -> relax.Expr:
@@ -91,26 +95,21 @@ class _Cell:
         is_coupled = self.node.attrs.get("input_forget")
         kept = relax.const(1, self.dtype) - admitted if is_coupled else gate(2, c)
         c = self.node.builder.emit(kept * c + admitted * g(self.piece(gates, 3)))
-        return [gate(1, c) * squash(c, clips=False), c]
+        # As in ONNX Runtime, only the gates are clipped.
+        return [gate(1, c) * self.activations[2](c), c]
 
 
 def _activations(node: Node, directions: int) -> Iterator[Activation]:
     """Each takes the next of the alphas and betas, if it has a use for one."""
     given = [name.decode() for name in node.attrs.get("activations", [])]
     numbers = {name: iter(node.attrs.get(f"activation_{name}", [])) for name in ("alpha", "beta")}
-    known, bound = {name.lower(): name for name in _PARAMETERS}, node.attrs.get("clip")
-
-    def activation(op: str, attrs: dict[str, Any]) -> Activation:
-        def apply(x: relax.Expr, clips: bool = True) -> relax.Expr:
-            return node.apply(op, R.clip(x, -bound, bound) if bound and clips else x, **attrs)
-
-        return apply
-
+    known = {name.lower(): name for name in _PARAMETERS}
     for name in given or _DEFAULTS[node.op] * directions:
         if (op := known.get(name.lower())) is None:
             raise ValueError(f"its activation {name} is not supported")
         taken = {parameter: next(numbers[parameter], None) for parameter in _PARAMETERS[op]}
-        yield activation(op, {name: n for name, n in taken.items() if n is not None})
+        attrs = {parameter: n for parameter, n in taken.items() if n is not None}
+        yield functools.partial(node.apply, op, **attrs)
 
 
 def _recurrent(node: Node) -> relax.Expr:
