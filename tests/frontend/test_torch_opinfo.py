@@ -66,7 +66,8 @@ def test_each_verdict_can_be_reached(opinfo, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize(
-    "name", ["narrow", "tensor_split", *(f"nn.functional.conv_transpose{n}d" for n in (2, 3))]
+    "name",
+    ["narrow", "take", "tensor_split", *(f"nn.functional.conv_transpose{n}d" for n in (2, 3))],
 )
 def test_ops_that_have_crashed(opinfo, name, dynamic):
     verdict = opinfo.judge(name, torch.float32, count=10, dynamic=dynamic)

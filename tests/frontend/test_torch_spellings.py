@@ -3,6 +3,7 @@
 The OpInfo suite has no gradient ops, no long rows and few edge values.
 """
 
+import copy
 import itertools
 import math
 
@@ -179,3 +180,52 @@ def test_bits_and_other_results_in_kernels(device):
 
     x = torch.tensor([*EDGES, *INFINITIES, -3e38, 7.3]).view(4, 4)
     assert_same_results(function, (x, torch.tensor([3, 1, 0, 2, 1, 3])), device)
+
+
+@pytest.mark.slow
+def test_sizes_that_follow_from_shapes(backend_modules):
+    def function(x):
+        rows = x.shape[-2]
+        return x.topk(rows // 3, -2), torch.nn.functional.adaptive_avg_pool2d(x, (rows - 2, 3))
+
+    fast = torch.compile(function, backend=backend_modules.backend, dynamic=True)
+    for rows in (7, 12):
+        x = torch.randn(2, rows, 5, device=backend_modules.device)
+        torch.testing.assert_close(fast(x), function(x))
+    assert len(backend_modules) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_convolutional_net_trains_in_our_kernels(backend_modules, dynamic):
+    nn = torch.nn
+    layers = nn.Conv2d(4, 6, 3, 2, 1, groups=2), nn.BatchNorm2d(6), nn.AvgPool2d(3, 1, 1)
+    layers += nn.ConvTranspose2d(6, 2, 2, 2), nn.AdaptiveMaxPool2d(5), nn.AdaptiveAvgPool2d(3)
+    eager = nn.Sequential(*layers).to(backend_modules.device, torch.float64)
+    ours = copy.deepcopy(eager)
+    x = torch.randn(3, 4, 9, 12, device=backend_modules.device, dtype=torch.float64)
+
+    def after_a_step(model, call):
+        with torch.enable_grad():
+            call(x).square().sum().backward()
+        return [*model.buffers(), *(weight.grad for weight in model.parameters())]
+
+    fast = torch.compile(ours, backend=backend_modules.backend, dynamic=dynamic)
+    torch.testing.assert_close(after_a_step(ours, fast), after_a_step(eager, eager))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_pytorchs_gradient_of_a_bag_can_use_our_results(backend_modules, mode):
+    device = backend_modules.device
+    ids = torch.tensor([3, 1, 1, 0, 2, 1, 3, 4], device=device)
+    table = torch.randn(5, 4, device=device, requires_grad=True)
+
+    def loss(table, ids, offsets):
+        bags = torch.nn.functional.embedding_bag(ids, table, offsets, mode=mode, padding_idx=1)
+        return bags.sin().sum()
+
+    given = table, ids, torch.tensor([0, 1, 3, 3], device=device)
+    with torch.enable_grad():
+        losses = (f(*given) for f in (torch.compile(loss, backend=backend_modules.lenient), loss))
+        torch.testing.assert_close(*(torch.autograd.grad(each, table) for each in losses))

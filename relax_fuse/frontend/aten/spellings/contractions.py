@@ -49,7 +49,7 @@ def _distances_of_pairs(rows: Any, p: float = 2) -> Any:
 
 @spells(aten.embedding_renorm.default)
 def _renormalised(table: Any, ids: Any, max_norm: float, norm_type: float) -> Any:
-    rows = table[ids]
+    rows = aten.index.Tensor(table, [ids])
     norms = torch.linalg.vector_norm(rows, norm_type, -1, keepdim=True).double()
     scales = (max_norm / (norms + 1e-7)).where(norms > max_norm, 1)
     wide = torch.promote_types(table.dtype, torch.float32)

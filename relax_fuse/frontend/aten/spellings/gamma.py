@@ -59,16 +59,27 @@ def _digamma(x: Any) -> Any:
     return torch.where(x < 0, reflected, result).where(x != math.inf, math.inf)
 
 
+def _inverse_power(x: Any, s: Any) -> Any:
+    """Products cost far less than a general power."""
+    if not isinstance(s, int):
+        return x**-s
+    if s == 1:
+        return x.reciprocal()
+    root = _inverse_power(x, s // 2)
+    return root * root * x.reciprocal() if s % 2 else root * root
+
+
 def _hurwitz(s: Any, q: Any) -> Any:
     """The sum of (q + k) ** -s over all k, for a positive q, by Euler and Maclaurin."""
-    head = sum((q + step) ** -s for step in range(_SHIFT))
+    head = sum(_inverse_power(q + step, s) for step in range(_SHIFT))
     far = q + _SHIFT
-    tail, factor = 0.5, s / far
+    inverse = far.reciprocal()
+    tail, factor = 0.5, s * inverse
     for n, bernoulli in _BERNOULLI.items():
         tail = tail + factor * (bernoulli / math.factorial(n))
-        factor = factor * ((s + n - 1) * (s + n)) / (far * far)
-    rest = far ** (1 - s)
-    return head + (rest / (s - 1) + rest / far * tail).where(rest != 0, 0)
+        factor = factor * ((s + n - 1) * (s + n)) * (inverse * inverse)
+    rest = _inverse_power(far, s - 1)
+    return head + (rest / (s - 1) + rest * inverse * tail).where(rest != 0, 0)
 
 
 def _continued(s: Any, q: Any) -> Any:
@@ -86,6 +97,9 @@ def _zeta(s: Any, q: Any) -> Any:
 
 
 def _derivative(order: int, x: Any) -> Any:
+    if order == 1:  # As in PyTorch, the rounding of pi keeps a negative pole finite.
+        result = _hurwitz(2, torch.where(x < 0, 1 - x, x))
+        return torch.where(x < 0, (math.pi / (math.pi * x).sin()) ** 2 - result, result)
     return _continued(order + 1, x) * ((-1.0) ** (order + 1) * math.factorial(order))
 
 

@@ -153,6 +153,12 @@ def _masked_scatter(x: Any, mask: Any, source: Any) -> Any:
     return torch.where(mask, source.reshape(-1)[places].view(x.shape), x).contiguous()
 
 
+@spells(aten.take.default)
+def _take(x: Any, index: Any) -> Any:
+    """PyTorch's decomposition has the host read an index that has no axes."""
+    return aten.index.Tensor(x.reshape(-1), [index]) if x.numel() else x.new_empty(index.shape)
+
+
 @spells(aten.put.default)
 def _put(x: Any, index: Any, source: Any, accumulate: bool = False) -> Any:
     places, values = index.reshape(-1), source.reshape(-1)
