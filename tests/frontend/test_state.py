@@ -39,14 +39,37 @@ def test_each_spelling_of_a_write_costs_its_rows(backend_modules):
 
 
 def test_each_spelling_of_an_accumulation_costs_its_rows(fresh_torch):
-    def function(at, rows, added, put, scattered):
+    def function(at, rows, added, put, scattered, reduced, multiplied):
         added.index_add_(0, at, rows, alpha=2)
         put.index_put_((at,), rows, accumulate=True)
         scattered.scatter_add_(0, at[:, None].expand_as(rows), rows)
+        reduced.scatter_reduce_(0, at[:, None].expand_as(rows), rows, "amax")
+        multiplied.index_reduce_(0, at, rows, "prod")
 
-    rows, *state = (torch.zeros(n, 8, dtype=torch.bfloat16) for n in (3, 64, 64, 64))
+    rows, *state = (torch.zeros(n, 8, dtype=torch.bfloat16) for n in (3, *[64] * 5))
     mod = relax_fuse.from_torch(Function(function), (torch.tensor([1, 2, 1]), rows, *state))
     assert largest_store(mod) == rows.numel()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("count", [1, 5, 20])
+def test_accumulations_into_halves_follow_eager(backend_modules, count):
+    """The numbers are small integers, so that no order of sums rounds."""
+
+    def function(places, rows, columns, layered, twice, ranged):
+        at = places[:, 0]
+        columns.scatter_add_(0, places, rows)
+        layered[1].index_add_(1, at, rows.t())
+        between = twice.index_add_(0, at, rows)[:2] * 2
+        twice.index_add_(0, places[:, 1], twice[at])
+        ranged.index_put_((torch.arange(count, device=at.device) - at[0],), rows, accumulate=True)
+        return between
+
+    with torch.device(backend_modules.device):
+        shapes = (count, 8), (64, 8), (2, 8, 64), (64, 8), (64, 8)
+        args = torch.randint(4, (count, 8)), *(torch.randint(-3, 4, x).half() for x in shapes)
+    fast = torch.compile(function, backend=backend_modules.backend, fullgraph=True)
+    assert_as_in_eager(fast, function, *args)
 
 
 def test_a_row_that_an_int_selects_compiles_once(backend_modules):
