@@ -70,9 +70,14 @@ class Program:
             self._memory = world.memory if world else tvm.cuda(0)
             # With no current target NVRTC compiles for the GPU present, "a" suffix included.
             executable = relax.build(lowered, target, relax_pipeline=None)
+            # With no code to link, TVM would still run a C++ compiler on an empty file.
+            has_code = "external_mods" in lowered.attrs or not all(
+                isinstance(function, relax.Function) for function in lowered.functions.values()
+            )
+            loaded = executable if has_code else executable.mod
             # TVM's pool would keep every size that any program ever asked for. But a free waits
             # for the whole GPU, which a rank must not do while its peers wait for it.
-            self.vm = relax.VirtualMachine(executable, self._memory, "pooled" if world else "naive")
+            self.vm = relax.VirtualMachine(loaded, self._memory, "pooled" if world else "naive")
             self.cuda_source = "\n".join(_cuda_sources(executable.mod))
 
     @property

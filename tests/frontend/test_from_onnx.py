@@ -447,6 +447,7 @@ def test_pieces_have_the_sizes_and_order_asked_for(device):
     ("opset", "nodes", "message"),
     [
         (18, "a = Cast <to = 7> (pair) y = ReduceMax(x, a)", "its axes must be known while"),
+        (18, "a = Cast <to = 7> (pair) y = Unsqueeze(x, a)", "Unsqueeze .* axes must be known"),
         (17, "y = Dropout(x, , yes)", "Dropout .* training_mode"),
         (17, 'y = RoiAlign <mode = "max"> (x, x, x)', "RoiAlign .* mode max"),
         (6, "y = Add <broadcast = 1, axis = 2> (x, pair)", "Add .* by an axis"),

@@ -25,6 +25,8 @@ _KNOWN_OPS = {*stock._get_convert_map(), *CONVERTERS, "If", "Loop", "Scan"} - {"
 #: TVM gives nothing, or a placeholder, for the other outputs of these.
 _FIRST_OUTPUT_ONLY = ("Attention", "SkipLayerNormalization")
 _STRING = onnx.TensorProto.STRING
+#: If that input is data, TVM refuses these obscurely, or has kernels read a shape on the host.
+_STEERED_BY_SECOND = ("AffineGrid", "Split", "Squeeze", "Unsqueeze")
 #: Before opset 7, an `axis` says where in the first operand the second is broadcast.
 _ALIGNED_BY_AXIS = (
     *("Add", "Div", "Mul", "Pow", "Sub"),
@@ -87,9 +89,9 @@ def check_node(node: Node) -> None:
             raise ValueError("it broadcasts by an axis, as before opset 7")
     if node.op == "BatchNormalization" and node.opset < 14 and node.output_count > 1:
         raise ValueError("it is in training mode, in the form of before opset 14")
-    takes_argument = node.op in ("AffineGrid", "Split") or node.op.startswith("Reduce")
+    takes_argument = node.op in _STEERED_BY_SECOND or node.op.startswith("Reduce")
     if takes_argument and node.has(1) and shape_of(node.inputs[1]) != [0]:
-        node.known(1)  # Raises more plainly than TVM would.
+        node.known(1)
     if node.op == "RoiAlign" and node.text("mode", "") == "max":
         raise ValueError("its mode max is not supported")
 
