@@ -67,8 +67,14 @@ def test_each_verdict_can_be_reached(opinfo, monkeypatch):
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize(
     "name",
-    ["narrow", "take", "tensor_split", *(f"nn.functional.conv_transpose{n}d" for n in (2, 3))],
+    [
+        "bernoulli",
+        "narrow",
+        "take",
+        "tensor_split",
+        *(f"nn.functional.conv_transpose{n}d" for n in (2, 3)),
+    ],
 )
-def test_ops_that_have_crashed(opinfo, name, dynamic):
+def test_ops_that_have_failed(opinfo, name, dynamic):
     verdict = opinfo.judge(name, torch.float32, count=10, dynamic=dynamic)
     assert verdict.kind in ("ours", "pytorch"), verdict

@@ -60,14 +60,11 @@ def test_waves_against_mpmath(op):
     agrees(op, torch.tensor([0, -1, math.nan]), tolerance=1e-6)
 
 
-def test_zeta_and_the_derivatives_of_digamma():
+def test_the_derivatives_of_digamma():
     q = torch.cat([torch.randn(300) * 9, torch.logspace(-9, 9, 50), -torch.logspace(-9, -1, 20)])
     for order in range(5):
         ours = SPELLINGS[aten.polygamma.default](order, q)
         assert_within_rounding(ours, q.double().polygamma(order), floor=1e-10)
-    s, q = torch.tensor([0.5, 1, 1.01, 2, 3, 7.5, 20])[:, None], torch.cat([q, torch.tensor(EDGES)])
-    exact = torch.special.zeta(s.double(), q.double())
-    assert_within_rounding(SPELLINGS[aten.special_zeta.default](s, q), exact, floor=1e-10)
 
 
 def test_the_incomplete_gamma_function():
@@ -107,11 +104,11 @@ def test_orders_with_ties_and_nans(length):
             torch.testing.assert_close(ours, op(x, *rest)[0], rtol=0, atol=0, equal_nan=True)
 
 
-def test_a_histogram_finds_its_range():
-    for x in (torch.randn(99), torch.full((4,), 3.0)):
-        agrees(aten.histc.default, x, 7)
-    with pytest.raises(RuntimeError, match="histc's range is not finite"):
-        SPELLINGS[aten.histc.default](torch.tensor([1, math.inf]))
+def test_distances_of_nothing():
+    for shape in ([0, 2, 3], [2, 0], [0, 3]):
+        agrees(aten._cdist_forward.default, torch.ones(shape), torch.ones(shape), math.inf, None)
+    for shape in ([1, 3], [3, 0]):
+        agrees(aten._pdist_forward.default, torch.ones(shape), math.inf)
 
 
 def test_gradients_of_a_convolution():

@@ -30,6 +30,8 @@ _HOUSEKEEPING = re.compile(
 )
 #: Equal elements may come in any order, so an index is judged by the element that it names.
 _UNSTABLE = ("argsort", "sort", "topk", "kthvalue", "median", "nanmedian", "mode")
+#: Their later results hold the state of dropout, and without dropout are left uninitialised.
+_TWO_RESULTS = ("_efficient_attention_forward", "_flash_attention_forward")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -192,7 +194,7 @@ def _first_mismatch(op, samples, actual, expected):
 
 def _leaves(op, call):
     result, (args, kwargs) = call
-    leaves = pytree.tree_leaves(result)
+    leaves = pytree.tree_leaves(result[:2] if op.name.endswith(_TWO_RESULTS) else result)
     is_indexed = op.name in _UNSTABLE and leaves[-1].dtype == torch.int64 != args[0].dtype
     if is_indexed and leaves[-1].numel() and args[0].ndim and not kwargs.get("stable"):
         at = 2 if op.name in ("topk", "kthvalue") else 1

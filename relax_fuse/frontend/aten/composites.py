@@ -32,14 +32,15 @@ _DECOMPOSED = (
     *(aten._native_batch_norm_legit_functional.default, aten._batch_norm_no_update.default),
     *(aten._batch_norm_with_update_functional.default, aten.batch_norm_backward.default),
 )
+#: PyTorch would write one row by a select over the whole tensor, and draw other numbers than eager.
+_WHOLE = (aten.select_scatter.default, aten.bernoulli.default)
 
 
 def decompositions() -> dict[Any, Any]:
-    """Core ATen, but for attention, which PyTorch would turn into float32 products, and the write
-    of one row, which it would turn into a select over the whole tensor."""
+    """Core ATen, but for attention, which PyTorch would make float32 products, and `_WHOLE`."""
     table = torch.export.default_decompositions()
     for overload in list(table.keys()):
-        if overload.__name__ in OVERLOADS or overload is aten.select_scatter.default:
+        if overload.__name__ in OVERLOADS or overload in _WHOLE:
             del table[overload]
     table.update({**get_decompositions(_DECOMPOSED), **_COMPOSITES, **SPELLINGS})
     table.update(dict.fromkeys((aten.max_unpool2d.default, aten.max_unpool3d.default), _max_unpool))

@@ -99,7 +99,7 @@ def _remainder(op: AtenOp, x: Any, y: Any) -> relax.Expr:
     return R.floor_mod(op.cast(x, op.dtype), op.cast(y, op.dtype))
 
 
-@converts("div.Tensor", "div.Scalar", "div.Tensor_mode", "div.Scalar_mode")
+@converts("div.Tensor", "div.Scalar", "div.Tensor_mode", "div.Scalar_mode", "true_divide.Tensor")
 def _divide(op: AtenOp, x: Any, y: Any, rounding_mode: str | None = None) -> relax.Expr:
     x, y = _operands(op, x, y)
     if rounding_mode == "floor":

@@ -10,7 +10,7 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 from tvm import relax
 
 from ..extents import are_equal, shape_of, wide
-from .op import AtenOp, arguments_of, converts, dtype_of, example_of, name_of
+from .op import OBJECTIONS, AtenOp, arguments_of, converts, dtype_of, example_of, name_of
 from .views import cut
 
 R = relax.op
@@ -174,6 +174,9 @@ def _topk(
         return [cut(op.emit(part), dim % x.ty.ndim, 0, k) for part in _sort(op, x, dim, largest)]
     both = op.emit(R.topk(x, k, dim, "both", largest, "int64"))
     return [both[0], both[1]]
+
+
+OBJECTIONS["histc.default"] = lambda _: "give min and max"
 
 
 @converts("_softmax.default")

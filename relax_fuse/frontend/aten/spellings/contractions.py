@@ -32,7 +32,7 @@ def _trilinear(first: Any, second: Any, third: Any, *axes: Any) -> Any:
 
 @spells(aten._cdist_forward.default)
 def _distances(rows: Any, others: Any, p: float, compute_mode: int | None) -> Any:
-    if not rows.shape[-1]:
+    if not rows.numel() or not others.numel():
         return (rows @ others.mT).contiguous()
     return torch.linalg.vector_norm(rows.unsqueeze(-2) - others.unsqueeze(-3), p, -1)
 
@@ -42,7 +42,7 @@ def _distances_of_pairs(rows: Any, p: float = 2) -> Any:
     if not isinstance(count := rows.shape[0], int):
         return NotImplemented
     first, second = torch.triu_indices(count, count, 1, device=rows.device)
-    if not rows.shape[-1]:
+    if count < 2 or not rows.shape[-1]:
         return rows.new_zeros(first.shape)
     return torch.linalg.vector_norm(rows[first] - rows[second], p, -1)
 

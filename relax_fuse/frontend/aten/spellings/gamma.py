@@ -59,17 +59,15 @@ def _digamma(x: Any) -> Any:
     return torch.where(x < 0, reflected, result).where(x != math.inf, math.inf)
 
 
-def _inverse_power(x: Any, s: Any) -> Any:
+def _inverse_power(x: Any, s: int) -> Any:
     """Products cost far less than a general power."""
-    if not isinstance(s, int):
-        return x**-s
     if s == 1:
         return x.reciprocal()
     root = _inverse_power(x, s // 2)
     return root * root * x.reciprocal() if s % 2 else root * root
 
 
-def _hurwitz(s: Any, q: Any) -> Any:
+def _hurwitz(s: int, q: Any) -> Any:
     """The sum of (q + k) ** -s over all k, for a positive q, by Euler and Maclaurin."""
     head = sum(_inverse_power(q + step, s) for step in range(_SHIFT))
     far = q + _SHIFT
@@ -79,21 +77,15 @@ def _hurwitz(s: Any, q: Any) -> Any:
         tail = tail + factor * (bernoulli / math.factorial(n))
         factor = factor * ((s + n - 1) * (s + n)) * (inverse * inverse)
     rest = _inverse_power(far, s - 1)
-    return head + (rest / (s - 1) + rest * inverse * tail).where(rest != 0, 0)
+    return head + (rest / (s - 1) + rest * inverse * tail)
 
 
-def _continued(s: Any, q: Any) -> Any:
-    """For a whole s, the terms before q + k turns positive are those of another sum."""
+def _continued(s: int, q: Any) -> Any:
+    """The terms before q + k turns positive are those of another sum."""
     above = torch.where(q < 0, q - q.floor(), q)
     before = _hurwitz(s, q.ceil() - q) - _hurwitz(s, 1 - q)
-    result = _hurwitz(s, above) + (before * (1 - s % 2 * 2)).where(q < 0, 0)
+    result = _hurwitz(s, above) + (before * (-1) ** s).where(q < 0, 0)
     return result.where((q > 0) | (q != q.floor()), math.inf)
-
-
-@formula(aten.special_zeta)
-def _zeta(s: Any, q: Any) -> Any:
-    is_undefined = (s < 1) | ((q < 0) & (q != q.floor()) & (s != s.floor()))
-    return _continued(s, q).where(~is_undefined, math.nan).where(s != 1, math.inf)
 
 
 def _derivative(order: int, x: Any) -> Any:

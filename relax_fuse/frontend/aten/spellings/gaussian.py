@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from .formulas import formula
+from .formulas import formula, polynomial
 from .registry import aten
 
 #: Up to here 1 - erf(x) keeps ten digits, and from here so do this many levels of the fraction.
@@ -36,26 +37,35 @@ def _erfcx(x: Any) -> Any:
     return torch.where(x < _FAR, (1 - x.erf()) * (x * x).exp(), _far_erfcx(x))
 
 
-def _inverse(inner: Any, outer: Any) -> Any:
-    """The x at which erf is `inner` and erfc is `outer`. The smaller has the more digits."""
-    logarithm = torch.where(inner < 0.5, (-inner * inner).log1p(), (outer * (1 + inner)).log())
-    middle, area = 2 / (math.pi * _WINITZKI) + logarithm / 2, -logarithm / _WINITZKI
-    x = (area / ((middle * middle + area).sqrt() + middle)).sqrt()
-    for _ in range(2):  # Halley's steps, each of which triples the digits.
-        growth = (x * x).exp()
-        miss = torch.where(x < _FAR, (inner - x.erf()) * growth, _far_erfcx(x) - outer * growth)
-        step = miss * (_ROOT_PI / 2)
-        x = x + step / (1 - x * step)
+def _inverse(inner: Any, outer: Any, miss: Callable[[Any], Any], rounds: int) -> Any:
+    """The x at which erf is `inner` and erfc is `outer`. The smaller has the more digits.
+
+    `miss` gives by how much erf falls short at an estimate, times exp(x * x).
+    """
+    near, far = inner.float(), outer.float()
+    logarithm = torch.where(near < 0.5, (-near * near).log1p(), (far * (1 + near)).log())
+    middle, area = 2 / (math.pi * _WINITZKI) + logarithm / 2, logarithm * (-1 / _WINITZKI)
+    x = (area / ((middle * middle + area).sqrt() + middle)).sqrt().double()
+    for _ in range(rounds):  # Taylor's series of the inverse about the estimate.
+        step, square = miss(x) * (_ROOT_PI / 2), x * x
+        x = x + step * polynomial(step, [1, x, square * (4 / 3) + 1 / 3, x * (square * 2 + 7 / 6)])
     return x.where(outer != 0, math.inf)
 
 
 @formula(aten.erfinv)
 def _erfinv(y: Any) -> Any:
-    x = _inverse(y.abs(), 1 - y.abs())
+    inner = y.abs()
+    x = _inverse(inner, 1 - inner, lambda x: (inner - x.erf()) * (x * x).exp(), rounds=1)
     return torch.where(y < 0, -x, x).where(y != 0, y)
 
 
 @formula(aten.special_ndtri)
 def _ndtri(p: Any) -> Any:
-    x = math.sqrt(2) * _inverse((2 * p - 1).abs(), 2 * torch.minimum(p, 1 - p))
+    inner, outer = (2 * p - 1).abs(), 2 * torch.minimum(p, 1 - p)
+
+    def miss(x: Any) -> Any:
+        growth = (x * x).exp()
+        return torch.where(x < _FAR, (inner - x.erf()) * growth, _far_erfcx(x) - outer * growth)
+
+    x = math.sqrt(2) * _inverse(inner, outer, miss, rounds=2)
     return torch.where(p < 0.5, -x, x)

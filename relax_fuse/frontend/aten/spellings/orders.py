@@ -101,14 +101,11 @@ def _mode(x: Any, dim: int = -1, keepdim: bool = False) -> Any:
 
 @spells(aten.histc.default)
 def _histogram(x: Any, bins: int = 100, min: float = 0, max: float = 0) -> Any:
-    # Which bin gets a number near an edge depends on each rounding, so these are PyTorch's.
+    if min == max:
+        return NotImplemented
     numbers = (x if x.is_floating_point() else x.double()).flatten()
-    if min != max or not x.numel():
-        low, high = (numbers.new_full((), end) for end in (min, max))
-    else:
-        low, high = numbers.min(), numbers.max()
-        aten._assert_async.msg(low.isfinite() & high.isfinite(), "histc's range is not finite")
-        low, high = low.where(low != high, low - 1), high.where(low != high, high + 1)
+    low, high = (numbers.new_full((), end) for end in (min, max))
+    # Which bin gets a number near an edge depends on each rounding, so these are PyTorch's.
     place = ((numbers - low) * numbers.new_full((), bins) / (high - low)).int().clamp(max=bins - 1)
     is_member = (place == counting(bins, x)[:, None]) & (low <= numbers) & (numbers <= high)
     return is_member.sum(1, dtype=torch.int32).to(x.dtype)
