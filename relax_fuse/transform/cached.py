@@ -12,6 +12,7 @@ import tvm_ffi
 from tvm import relax
 from tvm.ir.transform import Pass, PassContext
 from tvm.target import Target
+from tvm_ffi.serialization import from_json_graph_str
 
 import relax_fuse.ops  # noqa: F401  Its ops are among those that are built in.
 from relax_fuse import distributed
@@ -41,12 +42,13 @@ def run_cached(
     key = cache and _key(mod, target, options)
     if cache and key and (saved := cache.get(key)) is not None:
         _log.info(f"The module's kernels come from {cache.directory / key}.")
-        return tvm.ir.load_json(saved.decode())
+        # `load_json` would first upgrade it, slowly. The key holds TVM's version.
+        return from_json_graph_str(saved.decode())
     mod = tvm.transform.Sequential(passes)(mod)
     if cache and key and not _holds_too_much(mod):
         try:
             # TVM writes some modules that it cannot read, as with a subnormal or an empty tensor.
-            tvm.ir.load_json(text := tvm.ir.save_json(mod))
+            from_json_graph_str(text := tvm.ir.save_json(mod))
         except (TypeError, ValueError, tvm.error.InternalError) as error:
             _log.info(f"The module's kernels are not cached, as TVM cannot save them: {error}")
         else:

@@ -31,7 +31,9 @@ def errors(ours, theirs):
 def test_an_architecture(backend_modules, monkeypatch, name):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     model, calls = make(name, backend_modules.device)
-    fast = torch.compile(model, backend=backend_modules.backend, fullgraph=True)
+    # For an encoder-decoder, transformers 5.17 copies a config, which Dynamo cannot trace.
+    is_one_graph = "decoder_input_ids" not in calls[0]
+    fast = torch.compile(model, backend=backend_modules.backend, fullgraph=is_one_graph)
     for call in calls:
         # A first call may install hooks, at which Dynamo would break the graph.
         expected = model(**call)

@@ -30,6 +30,8 @@ _ATTENTION: Sequence[Meanings] = (
 
 def in_agreement(op: AtenOp, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Any]:
     """The arguments of `op`. An extent is static if any operand has it so."""
+    if op.sizes.are_static:
+        return args, kwargs
     rank, name = getattr(op.node.meta.get("val"), "ndim", 0), name_of(op.node)
     alike = {axis: axis for axis in range(-rank, 0)}
     if name == "cat.default":

@@ -101,6 +101,10 @@ class Sizes:
         self._variables: dict[Any, tirx.Var] = {}
         self._environment: Any = None
 
+    @property
+    def are_static(self) -> bool:
+        return not self._variables
+
     def declare(self, size: Any, name: str) -> None:
         """Gives a variable to the symbol in an extent, if it has none yet."""
         symbols = size.node.expr.free_symbols if isinstance(size, torch.SymInt) else ()
