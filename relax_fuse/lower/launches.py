@@ -18,6 +18,13 @@ from relax_fuse.ir.index import ZERO
 from relax_fuse.ir.value import FALSE, TRUE, IsNegative, Op, Value, less, op
 
 _SWIZZLE_128B, _L2_PROMOTION_128B = 3, 2
+#: TVM simplifies the right side of an `And` as if the left held, but evaluates it regardless. It
+#: would drop the `max` that keeps a divisor from zero.
+_CONNECTIVES = {
+    "logical_and": tirx.bitwise_and,
+    "logical_or": tirx.bitwise_or,
+    "logical_not": tirx.Not,
+}
 
 
 def launch_statement(launches: Sequence[Launch], names: Names) -> Any:
@@ -70,8 +77,7 @@ def _test(condition: Value, names: Names) -> Any:
     if isinstance(condition, IsNegative):
         return to_tir(condition.index, names) < 0
     assert isinstance(condition, Op)
-    connective = {"logical_and": tirx.And, "logical_or": tirx.Or, "logical_not": tirx.Not}
-    return connective[condition.name](*(_test(arg, names) for arg in condition.args))
+    return _CONNECTIVES[condition.name](*(_test(arg, names) for arg in condition.args))
 
 
 def _encode(tensor_map: TensorMap, var: Any, names: Names) -> list[Any]:
