@@ -43,6 +43,9 @@ _CACHED_BYTES = 12 << 20
 #: Over this many waves neighbouring SMs drift apart, and no longer load the same lines together.
 #: Small tiles then wait for L2, unless a cluster shares an operand.
 _WAVES_FOR_CLUSTERS, _ADRIFT = 16, 1.25
+#: Tiles that cost more than this wait for rows that straddle lines of the cache. Each takes as
+#: long as so many sums. A cluster loads fewer, but takes longer to start.
+_BOUND_BY_LOADS, _LOADED_ROW, _CLUSTER_START = 1.2, 76, 24_000
 #: Adding atomically to a result beyond this size reads and writes memory, not the cache.
 _CACHED_SUMS_BYTES = 32 << 20
 #: How many blocks may share a tile's k, and the part of the SMs that such clusters can fill.
@@ -98,6 +101,8 @@ def choose(
         is_long = waves(tiling) >= _WAVES_FOR_CLUSTERS
         if is_long and can_share and (tiling.ping_pong or problem.kernel.reduces_pieces):
             yield replace(tiling, cluster=2, band=max(tiling.band // 2, 1))
+        if can_share and waves(tiling) == 1 and _waits_for_loads(tiling, problem, routes, rows):
+            yield replace(tiling, cluster=2, band=max(tiling.band // 2, 1))
         yield tiling
         last_wave = tiles(tiling) % hardware.sm_count
         ahead = int(tiles(tiling) - last_wave)
@@ -123,6 +128,16 @@ def choose(
     if is_grouped and batch > 1 and _has_weights_per_batch(problem):
         return replace(best, band=min(best.band, max(math.ceil(rows / best.m), 1)))
     return best
+
+
+def _waits_for_loads(
+    tiling: Tiling, problem: Problem, routes: tuple[Route, ...], rows: float
+) -> bool:
+    cost = TILES[tiling.m, tiling.n * len(problem.rights), tiling.ping_pong]
+    right = problem.rights[0]
+    straddles = right.strided is not None and right.strided.pitch.factor % (right.depth // 2) > 0
+    is_small = _BOUND_BY_LOADS < cost < math.inf
+    return straddles and is_small and routes[0] is Route.MAPPED and rows > tiling.m
 
 
 def _adds_by_columns(problem: Problem, tiling: Tiling) -> bool:
@@ -193,6 +208,9 @@ def _time(
         step *= 1.4  # With one warpgroup multiplying, nothing hides the scaling.
     elif tiling.ping_pong and tiling.cluster == 1 and waves >= _WAVES_FOR_CLUSTERS:
         step *= _ADRIFT
+    elif waves == 1 and _waits_for_loads(tiling, problem, routes, rows):
+        loaded = tiling.m + width / tiling.cluster
+        step = max(tiling.m * width * _BOUND_BY_LOADS, loaded * _LOADED_ROW)
     if tiling.slices > 1:
         step = max(step, (min(tiling.m, rows) + width) * _UNSHARED_ROW)
     tile_rows = zip((min(tiling.m, rows), tiling.n, tiling.n), routes, strict=False)
@@ -201,6 +219,7 @@ def _time(
         step, copied * _COLUMNS_PER_COPIED_ROW
     )
 
+    main += _CLUSTER_START * (tiling.cluster > 1 and waves == 1)
     if tiling.slices > 1:
         sums = (1 - 1 / tiling.slices) * min(tiling.m, rows) * width
         main = main / tiling.slices + _GATHERING + _GATHERING_A_SUM * sums

@@ -328,6 +328,22 @@ def test_a_last_wave_that_is_mostly_empty_is_sliced():
     assert ["slices in the last wave" in x for x in kernel.schedules] == [False, True]
 
 
+def test_a_long_run_of_small_tiles_keeps_its_cluster():
+    def build(x, gate, up):
+        return silu(linear(x, gate)) * linear(x, up)
+
+    mod = module(build, f16(2048, 4096), f16(14336, 4096), f16(14336, 4096))
+    (schedule,) = relax_fuse.explain(mod, "nvidia/nvidia-h100", sm_count=132).kernels[0].schedules
+    assert "clusters of 2" in schedule
+
+
+def test_rows_that_straddle_lines_of_the_cache_are_shared_in_a_cluster(device):
+    mod = module(linear, f16(190, 520), f16(200, 520))
+    target = target_for("sm_90a", device)
+    report = assert_fused(mod, kernels=["gemm"], device=device, target=target)
+    assert "clusters of 2" in report.kernels[0].schedules[0]
+
+
 def test_quantised_weights_are_unpacked_once_for_many_rows_of_a_symbolic_m(device, monkeypatch):
     monkeypatch.setattr(packing, "_FEWEST_TERMS", 1)
     w = np.random.default_rng(0).integers(-128, 128, (24, 64), "int8")
