@@ -338,7 +338,7 @@ def test_a_long_run_of_small_tiles_keeps_its_cluster():
 
 
 def test_rows_that_straddle_lines_of_the_cache_are_shared_in_a_cluster(device):
-    mod = module(linear, f16(190, 520), f16(200, 520))
+    mod = module(linear, f16(128, 1000), f16(200, 1000))
     target = target_for("sm_90a", device)
     report = assert_fused(mod, kernels=["gemm"], device=device, target=target)
     assert "clusters of 2" in report.kernels[0].schedules[0]
