@@ -222,8 +222,8 @@ def test_a_sort_down_columns(device):
     ("function", "message"),
     [
         (lambda x: F.dropout(x, training=True), r"call eval\(\)"),
-        (lambda x: F.avg_pool2d(x, 2, divisor_override=3), "divisor_override"),
-        (lambda x: F.interpolate(x, 2, mode="bilinear", antialias=True), "bilinear2d_aa"),
+        (lambda x: F.avg_pool2d(x.long(), 2, divisor_override=3), "divisor_override"),
+        (lambda x: F.interpolate(x.byte(), 2, mode="bilinear", antialias=True), "bilinear2d_aa"),
         (lambda x: x.to(torch.int8).clamp(-500, 500), "overflow"),
         (lambda x: x.to(torch.int8).masked_fill(x > 0, 300), "overflow"),
     ],
@@ -287,12 +287,11 @@ def test_a_condition_imports(device):
 
 
 def test_every_unsupported_op_is_named_at_once(capfd):
-    model = Function(lambda x: x.lgamma() + x.digamma() + torch.randn_like(x))
+    model = Function(lambda x: x.double().lgamma() + x.double().digamma() + torch.randn_like(x))
     with pytest.raises(UsageError, match=r"digamma.default, aten.lgamma.default, aten.randn_like"):
         from_torch(model, (torch.ones(2),))
-    bag = Function(lambda x, ids: torch.embedding_bag(x, ids, ids)[:2])
-    with pytest.raises(UsageError, match=r"embedding_bag.*its result 1 is not computed"):
-        from_torch(bag, (torch.ones(4, 4), torch.arange(2)))
+    with pytest.raises(UsageError, match=r"histc.*give min and max"):
+        from_torch(Function(torch.histc), (torch.ones(4),))
     gc.collect()
     assert "BlockBuilder" not in capfd.readouterr().err
 

@@ -133,7 +133,7 @@ class TestOnAGpu:
 
     def test_ops_left_to_pytorch_are_captured_too(self, launches):
         def function(x):
-            return (x * 2).cummax(0).values + 1
+            return torch.special.legendre_polynomial_p(x * 2, 2) + 1
 
         fast = self.replayed(function)
         for x in torch.randn(5, 32):

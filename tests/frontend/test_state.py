@@ -125,7 +125,7 @@ def test_inputs_may_swap_and_be_returned_as_they_were(backend_modules):
 def test_an_op_left_to_pytorch_reads_the_value_of_its_time(backend_modules):
     def function(read_after, read_before, at, row):
         read_after[at] = row * 2
-        late = read_after.cummax(0).values + read_before.cummax(0).values
+        late = sum(torch.special.legendre_polynomial_p(x, 2) for x in (read_after, read_before))
         read_before[at] = row + 1
         return late
 

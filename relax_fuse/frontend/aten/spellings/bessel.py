@@ -109,7 +109,7 @@ def _airy(x: Any) -> Any:
 
 def _register() -> None:
     for order, plain_i in enumerate([aten.i0, aten.special_i1]):
-        functions = {
+        functions: dict[str, Any] = {
             f"bessel_j{order}": (_j, order),
             f"bessel_y{order}": (_y, order),
             f"modified_bessel_i{order}": (_i, order, False),

@@ -35,7 +35,8 @@ def _most_windows(old: Any, new: Any) -> Any:
 
 def _peaks(x: Any, taps: Sequence[Any]) -> Any:
     """`taps` hold the places in each window, for each pooled axis. Of equals the first wins."""
-    rank, places = len(taps), 0
+    rank = len(taps)
+    places: Any = 0
     for axis, (extent, at) in enumerate(zip(x.shape[-rank:], taps, strict=True)):
         *planes, windows, size = at.shape
         shape = [n if other == axis else 1 for n in (windows, size) for other in range(rank)]
