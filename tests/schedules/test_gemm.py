@@ -337,11 +337,11 @@ def test_a_long_run_of_small_tiles_keeps_its_cluster():
     assert "clusters of 2" in schedule
 
 
-def test_rows_that_straddle_lines_of_the_cache_are_shared_in_a_cluster(device):
-    mod = module(linear, f16(128, 1000), f16(200, 1000))
-    target = target_for("sm_90a", device)
-    report = assert_fused(mod, kernels=["gemm"], device=device, target=target)
-    assert "clusters of 2" in report.kernels[0].schedules[0]
+@pytest.mark.parametrize(("depth", "is_shared"), [(1000, True), (1024, False)])
+def test_rows_that_straddle_lines_of_the_cache_are_shared_in_a_cluster(depth, is_shared):
+    mod = module(linear, f16(1000, depth), f16(1000, depth))
+    (schedule,) = relax_fuse.explain(mod, "nvidia/nvidia-h100", sm_count=132).kernels[0].schedules
+    assert ("clusters of 2" in schedule) == is_shared
 
 
 def test_quantised_weights_are_unpacked_once_for_many_rows_of_a_symbolic_m(device, monkeypatch):
