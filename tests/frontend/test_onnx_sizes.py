@@ -71,6 +71,13 @@ def test_lengths_that_follow_from_data_leave_their_tensors_to_kernels(device):
         assert places.tolist() == [np.flatnonzero(x).tolist()] and y.tolist() == list(-x[x != 0])
 
 
+def test_a_reshape_to_six_symbolic_sizes(device):
+    graph = "g (float[6] x, float[a, b, c, d, e, f] z) => (y) { s = Shape(z) y = Reshape(x, s) }"
+    x, z = uniform(6), uniform(1, 2, 1, 3, 1, 1)
+    y = build(from_onnx(parse(graph)), device=device)(x, z)
+    np.testing.assert_array_equal(y, x.reshape(z.shape), strict=True)
+
+
 def test_a_reshape_keeps_every_element(device):
     graph = "g (float[n] x) => (float[] y) { y = Reshape(x, pairs) }"
     program = build(from_onnx(parse(graph, pairs=ints(-1, 2))), device=device)

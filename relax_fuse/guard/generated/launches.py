@@ -30,6 +30,8 @@ from .indices import Points, Ranges
 _Sources = dict[Tensor | None, Node]
 
 _BUDGET = 1024
+#: In elements. Many symbolic axes would multiply to more than an index holds.
+_TOO_LARGE = 2**62
 #: Symbolic sizes are tried at these, until each launch has been chosen: ragged, then aligned.
 _SIZES = (37, 301, 1101, 4501, 48, 304, 1104, 4512, 5, 1, 0)
 
@@ -46,6 +48,8 @@ def _inspect(name: str, kernel: Kernel, launches: Sequence[Launch]) -> list[Guar
     waiting = set(range(len(launches)))
     for ranges in _trials(kernel, launches):
         with suppress(Unknown):
+            if any(ranges.value(x.size) >= _TOO_LARGE for x in (*kernel.inputs, *kernel.outputs)):
+                continue
             at = Points((), ranges, 1)
             running = [
                 number
