@@ -24,9 +24,11 @@ from .crossing import Crossing
 
 THREADS = 128
 #: A tile's elements, and its side along the stores.
-_AREA, _WRITTEN_SIDE = 4096, 64
+_AREA, _WRITTEN_SIDE = 4096, 128
 #: A shorter row does not repay treating its ends apart.
 _SHORTEST_SKEWED = 128
+#: In a wider tile a thread would meet many columns, and work out the shift of each.
+_WIDEST_SKEWED = 32
 _MOST_BYTES = 40 << 10
 _BANK_BYTES = 4
 
@@ -64,6 +66,7 @@ class _Tile:
             self._middle = (written.extent - self._skew) // lanes * lanes
         self._height = _side(self._middle, _WRITTEN_SIDE, self._lanes)
         widest = power_of_two_at_most(1.5 * _AREA / self._height)
+        widest = min(widest, _WIDEST_SKEWED) if self._skew else widest
         self._width = _side(read.extent, widest, crossing.lanes(read.extent))
         #: Room above a column, for the rows that its shift leaves to the tile before.
         self._margin = self._lanes if self._skew else 0
@@ -98,10 +101,14 @@ class _Tile:
 
     def _walk(self, name: str, lines: int, each: int) -> tuple[Index, Index, Value]:
         """Deals out `lines` of `each` items. Gives the line, the item, and whether there is one."""
+        if THREADS % each == 0 or 2 * each < THREADS:
+            # A few threads may idle, so that each keeps its item and all that follows from it.
+            at_once = THREADS // each
+            turn = self._emitter.unroll(name, math.ceil(lines / at_once))
+            first = position(self._thread // each, ZERO, 1, as_index(at_once))
+            at = position(turn * at_once + first.index, ZERO, 1, as_index(lines))
+            return at.index, self._thread % each, all_of([first.live, at.live])
         turn = self._emitter.unroll(name, math.ceil(lines * each / THREADS))
-        if THREADS % each == 0:  # A thread keeps its item, and all that follows from that.
-            at = position(turn * (THREADS // each) + self._thread // each, ZERO, 1, as_index(lines))
-            return at.index, self._thread % each, at.live
         at = position(turn * THREADS + self._thread, ZERO, 1, as_index(lines * each))
         return at.index // each, at.index % each, at.live
 

@@ -15,6 +15,7 @@ PERMUTATIONS = {
     "even": ((2, 140, 24), "float16", [0, 2, 1], TILES),
     "long and odd": ((531, 19), "float32", [1, 0], TILES),
     "one side odd": ((2, 24, 7, 7), "float16", [0, 2, 3, 1], TILES),
+    "narrow": ((301, 101), "float16", [1, 0], TILES),
     "batched": ((3, 33, 70), "float32", [0, 2, 1], TILES),
     "bytes": ((37, 261), "int8", [1, 0], TILES),
     "symbolic": (("n", "m"), "float16", [1, 0], TILES),
