@@ -23,7 +23,6 @@ from relax_fuse.ir.index import (
     Var,
     ceil_div,
     clamped,
-    extremum,
     product,
 )
 from relax_fuse.ir.node import Rewriter, substitute
@@ -47,6 +46,7 @@ from relax_fuse.kinds.kernel import Kernel, Store
 #: All phases of about this many places run together, so that they meet in L2. That is a wave of
 #: tiles for each, since phases differ in length, and blocks must get equal shares of them.
 _PLACES_PER_CHUNK, _TILE = 1 << 15, 256
+_SCALE = 1 << 16
 
 
 def in_phases(kernel: Kernel) -> Kernel:
@@ -87,6 +87,21 @@ class _Spacing:
     def taps(self) -> Index:
         """How many this phase has."""
         return ceil_div(self.tap.extent - self.phase, self.phase.extent)
+
+    @property
+    def most_taps(self) -> int:
+        return math.ceil(self.tap.extent.hi / self.phase.extent.hi)
+
+    def divided(self, number: Index) -> tuple[Index, Index]:
+        """The quotient and the remainder by this phase's taps, or by one if it has none."""
+        most = self.most_taps
+        count = self.taps if most > 1 else ONE
+        if count.constant or number.hi * most >= _SCALE:
+            return number // count, number % count
+        # Loaders divide at every step. A phase lacks at most one tap, so two reciprocals serve.
+        of_most, of_fewer = (math.ceil(_SCALE / n) for n in (most, most - 1))
+        quotient = number * ((count - most) * (of_most - of_fewer) + of_most) // _SCALE
+        return quotient, clamped(number - quotient * count, count)
 
     def position(self, *, cancels: bool = False) -> Index:
         """One number in two forms: one has a tight range, and one `cancels` in the operand."""
@@ -158,13 +173,11 @@ class _Phases:
         """The new k, the old one's digits in terms of it, and whether the phase has that term."""
         spacings = self._spacings
         others = [x for x in self._k_digits if all(x is not spaced.tap for spaced in spacings)]
-        most = product(ceil_div(x.tap.extent, x.phase.extent) for x in spacings)
-        k = Axis.of(Role.K, most * size(others))
+        k = Axis.of(Role.K, size(others) * math.prod(x.most_taps for x in spacings))
         digits, number = spread(k % size(others), others), k // size(others)
         for spacing in reversed(spacings):
-            count = extremum("max", spacing.taps, ONE)
-            digits[spacing.tap] = number % count * spacing.phase.extent + spacing.phase
-            number //= count
+            number, own = spacing.divided(number)
+            digits[spacing.tap] = own * spacing.phase.extent + spacing.phase
         return k, digits, less(k, product(x.taps for x in spacings) * size(others))
 
     def _positions(self) -> tuple[tuple[Var, ...], Rewriter, Value]:

@@ -44,6 +44,7 @@ def case(name, data, weights, depth, *marks, **settings):
         case("dilated", ("b", 16, 11), (16, 24, 5), 2 * 8, slow, strides=3, dilation=2, groups=2),
         case("any image", (2, 8, "h", "w"), (8, 24, 3, 3), 4 * 8, slow, strides=2),
         case("one axis", (1, 8, 3, 4, 5), (8, 24, 3, 3, 3), 18 * 8, slow, strides=(1, 2, 1)),
+        case("many taps", (2, 8, 4, 5), (8, 24, 7, 10), 16 * 8, slow, strides=(2, 3)),
         case("three channels", (2, 3, 6, 5), (3, 24, 5, 5), 9 * 8, slow, strides=2, padding=2),
     ],
 )
