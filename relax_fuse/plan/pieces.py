@@ -68,7 +68,7 @@ _FEW_ROWS = 64
 # For each row. They bound the epilogue's registers, and what it stores.
 _MOST_STATES, _MOST_PICKS = 8, 4
 #: The largest k of a top-k, by the word that holds a score and its column.
-_MOST_NOMINEES = {"uint32": 8, "uint64": 4}
+_MOST_NOMINEES = {"uint32": 8, "uint64": 2}
 
 _Columns = tuple[Index, ...]
 

@@ -32,7 +32,7 @@ _BLOCKS_PER_SM = 4
 _FEWEST_PARTS = 4
 _FEW_ROWS = 4
 _FEWEST_ELEMENTS, _HUGE_ROW = 1 << 18, 1 << 16
-_LONGEST_IN_A_BLOCK, _LONGEST_IN_A_CLUSTER = 1 << 14, 1 << 18
+_LONGEST_IN_A_BLOCK, _LONGEST_IN_A_CLUSTER = 1 << 14, 1 << 17
 # The least that a block should reduce, along memory and across it.
 _ELEMENTS_PER_BLOCK = 8192
 _ROWS_PER_BLOCK, _COLUMNS_PER_BLOCK = 128, 128
@@ -140,10 +140,13 @@ class _Peaks:
         return None
 
 
+def repays_a_cluster(length: Index, hardware: Hardware) -> bool:
+    return hardware.has_clusters and (length.constant or 0) > _LONGEST_IN_A_BLOCK
+
+
 def fits_cluster(length: Index, hardware: Hardware) -> bool:
-    """Whether the blocks of a cluster may share a row, which is then not split into parts."""
-    is_within = _LONGEST_IN_A_BLOCK < (length.constant or 0) <= _LONGEST_IN_A_CLUSTER
-    return hardware.has_clusters and is_within
+    """Whether a cluster for each of a few such rows is quicker than parts and a second launch."""
+    return repays_a_cluster(length, hardware) and length.hi <= _LONGEST_IN_A_CLUSTER
 
 
 def starves_gpu(count: Index, extent: Index, hardware: Hardware) -> bool:

@@ -259,6 +259,4 @@ class _Writer:
             self._blocks,
             self._threads,
             headers=headers,
-            # Left to itself, ptxas may spill registers to fit one more block.
-            blocks_per_sm=1,
         )

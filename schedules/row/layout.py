@@ -11,7 +11,7 @@ from relax_fuse.ir.index import Axis, Index, Role, Var, as_index
 from relax_fuse.ir.node import find
 from relax_fuse.ir.value import Load, Reduce
 from relax_fuse.kinds.kernel import Kernel, Store
-from relax_fuse.plan.split import fits_cluster, likely_rows
+from relax_fuse.plan.split import likely_rows, repays_a_cluster
 from relax_fuse.target.options import Options
 
 from .rounds import followers_of_peaks, rounds_of
@@ -81,7 +81,7 @@ def runs_across(kernel: Kernel, column: Var) -> bool:
 def _cluster_layout(kernel: Kernel, column: Var, options: Options) -> Layout | None:
     """For long rows that are few, or that a cluster's registers spare a second read."""
     hardware, lanes = options.hardware, column_lanes(kernel, column)
-    if options.is_linked or not fits_cluster(column.extent, hardware):
+    if options.is_linked or not repays_a_cluster(column.extent, hardware):
         return None
     vectors, rows = column.extent.hi / lanes, likely_rows(kernel.axes[0].extent, column.extent)
     room = max(int(held_vectors(lanes) / registers_per_element(kernel, column)), 1)
@@ -91,7 +91,8 @@ def _cluster_layout(kernel: Kernel, column: Var, options: Options) -> Layout | N
         blocks, most_threads = _MOST_BLOCKS, _MOST_CLUSTER_THREADS
     else:
         most_threads = _CLUSTER_THREADS
-    each = min(math.ceil(vectors / (blocks * most_threads)), room)
+    if (needed := math.ceil(vectors / (blocks * most_threads))) <= room:
+        each = needed
     threads = math.ceil(vectors / (blocks * each * hardware.warp_size)) * hardware.warp_size
     spares_a_read = threads <= _MOST_CLUSTER_THREADS and _passes_over(kernel, column) > 1
     if not spares_a_read and rows >= hardware.sm_count:

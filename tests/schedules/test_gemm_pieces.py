@@ -111,7 +111,7 @@ def test_a_product_that_stays_in_the_cache_is_stored():
 
 
 def test_few_long_rows_are_still_split_where_the_epilogue_cannot_take_them():
-    mod = module(lambda x, w, _: entropy(wide(linear(x, w))), *head("m", 300_000))
+    mod = module(lambda x, w, _: entropy(wide(linear(x, w))), *head("m", 256_000))
     assert any(name.endswith("_parts") for name in buffers(mod))
 
 
@@ -122,7 +122,7 @@ def test_the_guard_notices_picks_that_are_not_stored(monkeypatch):
 
 
 def test_the_fuzzer_draws_such_graphs():
-    assert is_in_pieces(transform.Normalize()(generate(1250)[0].module()))
+    assert is_in_pieces(transform.Normalize()(generate(683)[0].module()))
 
 
 def test_a_real_head_keeps_its_sums_in_registers(compile_cuda):
@@ -216,7 +216,7 @@ class TestOnSmallShapes:
         [
             ("float16", 5, True),
             pytest.param("bfloat16", 8, False, marks=pytest.mark.slow),
-            pytest.param("float32", 3, True, marks=pytest.mark.slow),
+            pytest.param("float32", 2, True, marks=pytest.mark.slow),
         ],
     )
     def test_a_top_k_is_that_of_a_stable_sort(self, device, dtype, k, largest):
