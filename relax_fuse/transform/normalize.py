@@ -10,6 +10,7 @@ from tvm.ir.transform import Pass
 from tvm.relax.expr_functor import PyExprMutator, mutator
 
 from .inline_functions import InlineFunctions
+from .repairs.empty_constants import RepairEmptyConstants
 from .repairs.slices import RepairSlices
 from .repairs.types import RepairTypes
 from .repairs.written_constants import RepairWrites
@@ -19,6 +20,7 @@ def Normalize() -> Pass:
     """Inlines private functions, `Primitive` ones among them, and drops dead ops."""
     passes = [
         RepairWrites(),
+        RepairEmptyConstants(),
         InlineFunctions(),
         RepairTypes(),
         RepairSlices(),

@@ -230,3 +230,10 @@ class TestScatters:
         np.testing.assert_array_equal(
             relax_fuse.run(mod, [x, rows, columns, values], device=device), expected
         )
+
+
+def test_an_empty_constant_leaves_a_module_that_tvm_can_load_again():
+    none = relax.const(np.zeros((2, 0, 4), "float32"))
+    mod = module(lambda x: (relax.op.concat([none, x], 1), none), ((2, 1, 4), "float32"))
+    lowered = relax_fuse.get_pipeline("nvidia/nvidia-h100")(mod)
+    tvm.ir.assert_structural_equal(tvm.ir.load_json(tvm.ir.save_json(lowered)), lowered)

@@ -16,6 +16,7 @@ from tvm.relax.frontend.onnx import onnx_frontend as stock
 
 from relax_fuse.errors import UsageError
 from relax_fuse.ir.dtypes import HALVES, INTEGERS
+from relax_fuse.transform.repairs.empty_constants import RepairEmptyConstants
 
 from ..extents import are_equal, as_tensor, shape_of
 from ..failures import one_line
@@ -48,10 +49,10 @@ def import_graph(
     importer = _Importer(shapes, keep_params_as_input)
     mod = importer.from_onnx(graph, opset)
     refusals.check_outputs(graph, mod["main"])
-    mod["main"] = _Repairer(mod).visit_expr(mod["main"])
+    mod["main"] = _ShapesOnDevice(mod).visit_expr(mod["main"])
     if renamed := {x.name: name for name, x in importer.inputs.items() if x.name != name}:
         mod["main"] = mod["main"].with_attr(SOURCE_NAMES, renamed)
-    mod = relax.transform.DeadCodeElimination()(mod)
+    mod = relax.transform.DeadCodeElimination()(RepairEmptyConstants()(mod))
     if importer.branch_checks:
         mod.update(importer.branch_checks)
         mod["main"] = mod["main"].with_attr("relax.force_pure", True)
@@ -296,15 +297,10 @@ def _as_tensor(value: np.ndarray) -> relax.Expr:
 
 
 @mutator
-class _Repairer(PyExprMutator):
-    def visit_generic_const_(self, constant: Any) -> relax.Expr:
-        """TVM may fail to load a library that holds an empty tensor."""
-        if not isinstance(constant.ty, relax.TensorType) or constant.value.numel():
-            return constant
-        return self.builder_.emit(relax.op.zeros(constant.ty.shape, constant.ty.dtype))
+class _ShapesOnDevice(PyExprMutator):
+    """TVM's converters wrap indices by `shape_to_tensor`, whose result no kernel can read."""
 
     def visit_call_(self, call: relax.Call) -> relax.Expr:
-        """TVM's converters wrap indices by `shape_to_tensor`, whose result no kernel can read."""
         call = self.visit_expr_post_order(call)
         if call.op == tvm.ir.Op.get("relax.shape_to_tensor") and call.args[0].ty.values is not None:
             return _as_tensor(folding.vector(call.args[0].ty.values))
