@@ -15,7 +15,7 @@ import numpy as np
 from relax_fuse.emit.emitter import Given
 from relax_fuse.emit.launch import Launch
 from relax_fuse.emit.spelling import Access
-from relax_fuse.ir.index import Symbol, Var
+from relax_fuse.ir.index import Sum, Symbol, Var
 from relax_fuse.ir.node import Node, find, postorder
 from relax_fuse.ir.ordering import InOrder
 from relax_fuse.ir.printer import show
@@ -46,9 +46,14 @@ def guard_launches(name: str, kernel: Kernel, launches: Sequence[Launch]) -> lis
 def _inspect(name: str, kernel: Kernel, launches: Sequence[Launch]) -> list[GuardFinding]:
     findings: list[GuardFinding] = []
     waiting = set(range(len(launches)))
+    # A reshape's sizes need not be provably equal, so a loop may be longer than any tensor.
+    counts = [tensor.size for tensor in (*kernel.inputs, *kernel.outputs)]
+    counts += [axis.extent for axis in find(Var, [*kernel.roots, *kernel.axes])]
+    counts += [launch.blocks for launch in launches]
+    counts += find(Sum, [launch.condition for launch in launches])
     for ranges in _trials(kernel, launches):
         with suppress(Unknown):
-            if any(ranges.value(x.size) >= _TOO_LARGE for x in (*kernel.inputs, *kernel.outputs)):
+            if any(ranges.value(count) >= _TOO_LARGE for count in counts):
                 continue
             at = Points((), ranges, 1)
             running = [
