@@ -83,7 +83,7 @@ class _Grouping(PyExprMutator):
             return self._by_tokens(slotted and slotted.part(split, item.index), item)
 
     def _by_tokens(self, slotted: Slotted | None, original: relax.Expr) -> relax.Expr:
-        if slotted is None:
+        if slotted is None or _is_empty(original.ty):
             return original
         self._slotted[result := slotted.by_tokens(original.ty.shape)] = slotted
         return result
@@ -143,6 +143,11 @@ def _swaps_last_two(axes: Any) -> bool:
     return [int(axis) % rank for axis in axes] == [*range(rank - 2), rank - 1, rank - 2]
 
 
+def _is_empty(ty: Any) -> bool:
+    """Such a tensor cannot be reshaped, as a 0 means the extent that was there."""
+    return any(provable(extent == 0) for extent in ty.shape.values)
+
+
 def _tokens(ty: Any, end: int | None = None) -> Any:
     return math.prod(list(ty.shape.values)[1:end], start=ty.shape[0])
 
@@ -158,6 +163,7 @@ def _is_worth_grouping(take: relax.Call, x: relax.Expr, unit_axis: int, result: 
     leading = zip(rows.shape.values, ids.shape.values, strict=False)
     return (
         take.attrs.mode != "nan"
+        and not any(map(_is_empty, types))
         and str(weights.dtype) in FLOATS
         and rows.dtype == weights.dtype
         and str(result.dtype) in (str(rows.dtype), "float32")

@@ -73,8 +73,10 @@ class _Simplifier(PyExprMutator):
         is_by_rows = places.ty.ndim == 2 and provable(places.ty.shape[1] == 1) and rows.ty.ndim > 1
         if not is_by_rows or not self._is_permutation(order):
             return call
-        is_whole = provable(base.ty.shape[0] == order.ty.shape[0])
-        return op.take(rows, _inverse(order), 0) if is_whole else call
+        if not provable(base.ty.shape[0] == order.ty.shape[0]):
+            return call
+        # `order` may be a variable of an earlier block.
+        return op.take(rows, _inverse(self.builder_.emit(op.squeeze(places, 1))), 0)
 
     def _value_of(self, x: Any) -> Any:
         is_settled = isinstance(x, relax.Var) and x not in self._writes

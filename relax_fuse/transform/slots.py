@@ -44,9 +44,10 @@ class Slotted:
         """That part of `split`, which is of this tensor. None if it parts tokens."""
         shape = list(split.args[0].ty.shape.values)
         leading, axis = _token_axes(shape, self.routing), int(split.attrs.axis) % len(shape)
-        if leading is None or axis < leading:
-            return None
         lengths = [part.shape[axis] for part in split.ty.fields]
+        # Cuts that do not ascend give parts that overlap.
+        if leading is None or axis < leading or not provable(sum(lengths) == shape[axis]):
+            return None
         bounds = [sum(lengths[:index])], [sum(lengths[: index + 1])]
         rows, axes = self.shaped(shape[leading:]), [axis - leading + 1]
         return Slotted(

@@ -35,7 +35,7 @@ def schedule_plain(problem: Problem, options: Options) -> Launch:
     types = f"{c_type(problem.dtype)}, {c_type(problem.sum_dtype)}"
     config = f"{types}, {threads}, {stages}, {stages * stage_bytes}"
     return Launch(
-        f"plain {tile_m} x {tile_n} tiles",
+        f"plain {tile_m} x {tile_n} tiles" + ", reduced in pieces" * problem.kernel.reduces_pieces,
         emitter.parameters,
         emitter.lines,
         hooks.tile_count,

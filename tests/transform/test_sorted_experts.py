@@ -47,6 +47,15 @@ def test_work_that_mixes_tokens_leaves_the_slots(device):
     assert_fused(module(build, ((40, 64), "float16"), ((40,), "int32"), DOWN), device=device)
 
 
+@pytest.mark.parametrize("cuts", [[40, 24, 32], [64]], ids=["overlapping", "empty"])
+def test_the_parts_of_any_split_are_those_that_it_names(device, cuts):
+    def build(x, ids, down):
+        parts = bind(op.split(expert(x, down, ids), cuts, 1))
+        return [op.nn.relu(parts[at]) for at in range(len(cuts) + 1)]
+
+    assert_fused(module(build, ((40, 64), "float16"), ((40,), "int32"), DOWN), device=device)
+
+
 def test_a_product_on_other_ids_has_its_own_slots(device):
     def build(x, ids, others, down):
         y = expert(x, down, ids)
