@@ -85,11 +85,10 @@ def _lowering(name: str, options: Options, fuse: bool, only: Collection[str] | N
             declined = [[r.reason, *(op.name for op in r.ops)] for r in plan.refusals]
             builder.update_func(var, new.with_attr(DECLINED_ATTRIBUTE, declined))
         tidy = [
-            relax.transform.Normalize(),
             relax.transform.ConvertToDataflow(min_size=1),
             relax.transform.CanonicalizeBindings(),
             relax.transform.DeadCodeElimination(),
         ]
-        return tvm.transform.Sequential(tidy)(builder.get())
+        return tvm.transform.Sequential(tidy)(relax.transform.Normalize()(builder.get()))
 
     return tvm.transform.module_pass(transform, opt_level=0, name=f"relax_fuse.{name}")

@@ -2,9 +2,11 @@
 
 import numpy as np
 import pytest
+import tvm
 from support.graphs import bind, module, uniform
 from support.layers import cut, op, rms_norm, rope, silu
 from tvm import relax
+from tvm.relax.ir.instrument import WellFormedInstrument
 
 import relax_fuse
 from relax_fuse.testing import assert_fused
@@ -92,6 +94,20 @@ def test_a_scatter_through_a_whole_permutation_is_a_gather(device, length, is_ga
     kernels = assert_fused(module(build, *specs), device=device).kernels
     assert any("scatter_nd" in kernel.ops for kernel in kernels) != is_gathered
     assert [kernel.kind for kernel in kernels].count("sort") == 1
+
+
+def test_a_permutation_from_an_earlier_block_leaves_every_module_well_formed():
+    builder = relax.BlockBuilder()
+    keys = relax.Var("keys", relax.TensorType([50], "float32"))
+    base, rows = (relax.Var(name, relax.TensorType([50, 16], "float32")) for name in "xy")
+    with builder.function("main", [keys, base, rows]):
+        with builder.dataflow():
+            places = builder.emit_output(op.expand_dims(bind(op.argsort(keys)), -1))
+        chosen = builder.emit(relax.If(bind(op.sum(keys) > relax.const(0.0)), rows, base))
+        builder.emit_func_output(op.scatter_nd(base, places, chosen))
+    with tvm.transform.PassContext(instruments=[WellFormedInstrument()]):
+        kernels = relax_fuse.explain(builder.get()).kernels
+    assert not any("scatter_nd" in kernel.ops for kernel in kernels)
 
 
 def test_a_norm_of_each_head_joins_its_rotary_embedding(device):
