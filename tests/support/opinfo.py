@@ -81,20 +81,25 @@ def _judge(op, samples, dynamic):
         function = torch.compile(on_each, backend=backend, dynamic=dynamic, **settings)
         return function, _call(function, samples)
 
+    def pytorch_fails_too(error, **settings):
+        try:
+            through("aot_eager", **settings)
+        except Exception:
+            return f"aot_eager fails too: {_summary(error)}"
+        return None
+
     expected, reason = _call(on_each, samples), None
     try:
         try:
             ours, actual = through(functools.partial(compile_graph, options=STRICT), fullgraph=True)
         except Exception as error:
-            if not (reason := _why_not_ours(error)):
+            if not (reason := _why_not_ours(error) or pytorch_fails_too(error, fullgraph=True)):
                 raise
             ours, actual = through(compile_graph)
     except Exception as error:
         details = "".join(traceback.format_exception(error))[-3000:]
-        try:
-            through("aot_eager")
-        except Exception:
-            return Verdict("pytorch", f"aot_eager fails too: {_summary(error)}", details=details)
+        if reason := pytorch_fails_too(error):
+            return Verdict("pytorch", reason, details=details)
         return Verdict("crash", _summary(error), details=details)
 
     if mismatch := _first_mismatch(op, samples, actual, expected):

@@ -9,6 +9,7 @@ from tvm import relax
 
 from ..extents import are_equal, shape_of, wide
 from .op import AtenOp, arguments_of, converts, counting, dtype_of, dynamic, example_of, widened
+from .views import cut, is_shaped
 
 R = relax.op
 
@@ -96,7 +97,12 @@ def _convolution(
     result = convolve(x, weight, groups=groups, out_dtype=widened(op.dtype), **settings)
     if any(zeros):
         result = R.nn.pad(result, [n for after in (0, 0, *zeros) for n in (0, after)])
-    return result if bias is None else R.add(result, R.reshape(op.widen(bias), [-1, *[1] * rank]))
+    if bias is None:
+        return result
+    # Only a guard may say that a dynamic bias has as many elements as there are channels.
+    channels = shape_of(result := op.emit(result))[1]
+    bias = bias if is_shaped(bias, [channels]) else op.emit(cut(bias, 0, 0, channels))
+    return R.add(result, R.reshape(op.widen(bias), relax.ShapeExpr([channels, *[1] * rank])))
 
 
 def _shorten_output_padding(settings: dict[str, list[int]]) -> list[int]:
