@@ -13,7 +13,7 @@ from tvm.ir.transform import Pass
 from tvm.relax import op
 from tvm.relax.expr_functor import PyExprMutator, mutator
 
-from relax_fuse.bridge.walks import calls_in, op_name
+from relax_fuse.bridge.walks import calls_in
 from relax_fuse.bridge.writes import Writes
 from relax_fuse.ir import dtypes
 from relax_fuse.ops.building import provable
@@ -27,7 +27,7 @@ def SimplifySorts() -> Pass:
     """Sorts places in the narrowest type, and undoes a permutation by a gather."""
 
     def transform(func: relax.Function, mod: tvm.IRModule, _: Any) -> relax.Function:
-        if not any(op_name(call) in ("sort", "argsort") for call in calls_in(func)):
+        if not any(_name(call) in ("sort", "argsort") for call in calls_in(func)):
             return func
         return relax.analysis.remove_all_unused(_Simplifier(mod).visit_expr(func))
 
@@ -48,7 +48,7 @@ class _Simplifier(PyExprMutator):
         return visited
 
     def visit_call_(self, call: relax.Call) -> relax.Expr:
-        call, name = self.visit_expr_post_order(call), op_name(call)
+        call, name = self.visit_expr_post_order(call), _name(call)
         if not self.builder_.current_block_is_dataflow():
             return call
         if name in ("sort", "argsort"):
@@ -57,7 +57,7 @@ class _Simplifier(PyExprMutator):
 
     def _sorted(self, call: relax.Call) -> relax.Expr:
         (x,), dtype = call.args, str(call.ty.dtype)
-        if op_name(call) == "argsort" and not call.attrs.descending and self._is_permutation(x):
+        if _name(call) == "argsort" and not call.attrs.descending and self._is_permutation(x):
             return op.astype(_inverse(x), dtype)
         if x not in self._keys and (narrow := self._key_type(x)):
             self._keys[x] = self.builder_.emit(op.astype(x, narrow))
@@ -86,7 +86,7 @@ class _Simplifier(PyExprMutator):
         """The first tensor to hold these integers in this order."""
         while True:
             value = self._value_of(x)
-            name = op_name(value)
+            name = _name(value)
             if name in _RESHAPES or (name == "astype" and _keeps_values(value)):
                 x = value.args[0]
             elif name == "concat" and len(getattr(value.args[0], "fields", ())) == 1:
@@ -101,7 +101,7 @@ class _Simplifier(PyExprMutator):
             value, wanted = self._value_of(value.tuple_value), "both"
         else:
             wanted = "indices"
-        name = op_name(value)
+        name = _name(value)
         if name != "argsort" and (name != "topk" or value.attrs.ret_type != wanted):
             return None
         dtype, source = str(self._origin(x).ty.dtype), value.args[0]
@@ -111,7 +111,7 @@ class _Simplifier(PyExprMutator):
 
     def _is_permutation(self, x: Any) -> bool:
         found = self._places_among(x) if _has_sizes(x) and x.ty.ndim == 1 else None
-        return found is not None and op_name(found[0]) == "argsort" and found[0].ty.ndim == 1
+        return found is not None and _name(found[0]) == "argsort" and found[0].ty.ndim == 1
 
     def _key_type(self, x: Any) -> str | None:
         _, length = self._places_among(x) or (None, None)
@@ -120,6 +120,12 @@ class _Simplifier(PyExprMutator):
         width = dtypes.itemsize(str(x.ty.dtype))
         fits = (t for t in _KEY_TYPES if length.value - 1 <= dtypes.finite_range(t)[1])
         return next((t for t in fits if dtypes.itemsize(t) < width), None)
+
+
+def _name(expr: Any) -> str:
+    """Of the op itself: a PrimFunc that is called may have any name."""
+    is_op = isinstance(expr, relax.Call) and isinstance(expr.op, tvm.ir.Op)
+    return str(expr.op.name).removeprefix("relax.") if is_op else ""
 
 
 def _has_sizes(x: Any) -> bool:
