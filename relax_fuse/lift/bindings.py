@@ -20,7 +20,7 @@ from relax_fuse.ir.value import Const, Load, Tensor, cast, const, index_value, k
 from relax_fuse.kinds.kernel import Kernel
 from relax_fuse.kinds.routing import MAPS, RoutingKernel
 
-from .definitions.catalogue import needs_floats, own_definition
+from .definitions.catalogue import objection_to, own_definition
 from .definitions.definition import Definition
 from .legalize import Legalizer, computes_widened
 from .tir.blocks import lift
@@ -193,8 +193,8 @@ class BindingLifter:
         if source.name == "moe.grouped_matmul":
             args[2] = self._with_padded_runs(args[2], int(args[3]), source)
         defined = Definition(args, call.attrs, leaves(result), source, self._symbols, self._stages)
-        if needs_floats(call) and defined.result.dtype not in dtypes.FLOATS:
-            raise defined.refusal(f"takes floats, not {defined.result.dtype}")
+        if objection := objection_to(call, defined.result.dtype):
+            raise defined.refusal(objection)
         if definition := own_definition(call):
             return definition(defined)
 

@@ -59,6 +59,9 @@ def _legalize(call: relax.Call, args: Sequence[Any]) -> tvm.IRModule:
         dtype = dtypes.widened(arg.dtype) if computes_widened(call) else arg.dtype
         if dtype == "bool" and call.op.name in ("relax.max", "relax.min"):
             dtype = "uint8"
+        if dtype in dtypes.INTEGERS and call.op.name in ("relax.mean", "relax.variance"):
+            # The sum would wrap, where its quotient does not.
+            dtype = "uint64" if dtype == "uint64" else "int64"
         params.append(relax.Var("x", relax.TensorType(list(map(to_tir, arg.shape)), dtype)))
         return params[-1]
 

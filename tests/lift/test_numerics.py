@@ -232,8 +232,39 @@ def test_a_multiply_add_compiles_though_tvm_has_no_tir_for_it(device, dtype):
     assert_fused(mod, kernels=["pointwise"], device=device)
 
 
-@pytest.mark.parametrize("name", ["atan2", "log_add_exp"])
-def test_a_function_of_floats_refuses_integers(name):
-    mod = module(lambda x: getattr(op, name)(x, x), ((3,), "int32"))
-    with pytest.raises(UsageError, match=f"{name} takes floats, not int32"):
+@pytest.mark.parametrize(
+    ("function", "arity", "dtype", "kind"),
+    [
+        (op.atan2, 2, "int32", "floats"),
+        (op.log_add_exp, 2, "int32", "floats"),
+        (op.std, 1, "uint64", "floats"),
+        (nn.cross_entropy_with_logits, 2, "uint8", "floats"),
+        (op.mean, 1, "bool", "numbers"),
+        (op.negative, 1, "bool", "numbers"),
+        (op.left_shift, 2, "float16", "integers"),
+        (op.bitwise_not, 1, "float32", "integers or booleans"),
+    ],
+)
+def test_an_op_refuses_a_type_for_which_it_has_no_meaning(device, function, arity, dtype, kind):
+    mod = module(function, *[((3,), dtype)] * arity)
+    with pytest.raises(UsageError, match=f"{function.__name__} takes {kind}, not {dtype}"):
         relax_fuse.explain(mod)
+    with pytest.raises(UsageError, match=function.__name__):
+        relax_fuse.check(mod, device=device)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int32"])
+def test_moments_of_integers_do_not_wrap_on_the_way(device, dtype):
+    most = np.iinfo(dtype).max
+    x = np.tile(np.array([most, most - 6], dtype), (2, 150))
+    mod = module(lambda x: (op.mean(x, 1), op.variance(x, 1)), x)
+    mean, variance = relax_fuse.run(mod, [x], device=device)
+    assert (mean.tolist(), variance.tolist()) == ([most - 3] * 2, [9] * 2)
+    assert_fused(mod, device=device)
+
+
+def test_a_scattered_mean_wraps_at_64_bits(device):
+    x = np.full(2, 2**63 + 4, "uint64")
+    mod = module(lambda x: op.scatter_elements(x, relax.const([0, 1]), x, reduction="mean"), x)
+    assert enclose(mod, [x]).value.tolist() == [4, 4]
+    assert_fused(mod, [x], device=device)

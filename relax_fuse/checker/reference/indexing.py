@@ -118,8 +118,9 @@ def _scatter(x: Bounded, places: tuple[Array, ...], updates: Bounded, reduction:
     combine = np.multiply if reduction == "mul" else np.add
     if not is_float(x.dtype):
         if reduction == "mean":
-            sums = combined(np.add, x.value.astype(object), updates.value.astype(object))
-            result = Bounded.exactly(sums // (hits + 1).astype(object), x.dtype)
+            wide = "uint64" if x.dtype == "uint64" else "int64"
+            sums = combined(np.add, x.value.astype(wide), updates.value.astype(wide))
+            result = Bounded.exactly(sums // (hits + 1).astype(wide), x.dtype)
         else:
             result = Bounded.exactly(combined(combine, x.value, updates.value), x.dtype)
         return result.anything_where(combined(np.logical_or, x.uncertain, updates.uncertain))

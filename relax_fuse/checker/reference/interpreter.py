@@ -255,7 +255,7 @@ class Interpreter:
                 result = self._result(step, _like(call.ty, scope) if self._types_hold else None)
             if self._types_hold:
                 symbols.verify(call.ty, result, scope, "its result")
-        except (ValueError, IndexError) as error:
+        except (ValueError, IndexError, TypeError) as error:
             raise step.refusal(error) from error
         if (kind is Kind.MOVE or op in _KEEPS_FP8) and any(map(self._is_fp8, leaves(operands))):
             self._scaled_fp8.update(leaves(result))

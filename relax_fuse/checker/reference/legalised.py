@@ -32,7 +32,10 @@ def legalised(call: relax.Call, operands: tuple[Any, ...], name: str) -> tvm.IRM
         builder = relax.BlockBuilder()
         with builder.function("main", params):
             builder.emit_func_output(builder.emit(relax.Call(call.op, args, call.attrs), name))
-        lowered = relax.transform.LegalizeOps()(builder.get())
+        try:
+            lowered = relax.transform.LegalizeOps()(builder.get())
+        except (AssertionError, RuntimeError, TypeError, ValueError) as error:
+            raise UsageError(f"TVM cannot lower {name} = {call.op.name}: {error}") from error
         if not tvm_ffi.structural_equal(lowered, builder.get()):
             return lowered
     raise UsageError(f"the reference cannot evaluate {name} = {call.op.name}")

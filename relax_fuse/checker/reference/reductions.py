@@ -25,6 +25,7 @@ from .registry import Kind, Site, rule
 
 accumulate = partial(rule, Kind.ACCUMULATE)
 Axes = tuple[int, ...] | None
+Reduction = Callable[[Bounded, Axes, bool], Bounded]
 
 # A kernel is expected to split a sum before one accumulator takes more terms than this.
 LONGEST_CHAIN = 8192
@@ -126,7 +127,16 @@ def _standard_deviation(x: Bounded, axes: Axes, keepdims: bool) -> Bounded:
     return step(functions.sqrt(variance_of(x, axes, keepdims)))
 
 
-def _register(name: str, reduce: Callable[[Bounded, Axes, bool], Bounded]) -> None:
+def _in_64_bits(moment: Reduction) -> Reduction:
+    def compute(x: Bounded, axes: Axes, keepdims: bool) -> Bounded:
+        if is_float(x.dtype) or x.dtype == "uint64":
+            return moment(x, axes, keepdims)
+        return cast(moment(cast(x, "int64"), axes, keepdims), x.dtype)
+
+    return compute
+
+
+def _register(name: str, reduce: Reduction) -> None:
     @accumulate(name)
     def compute(site: Site, x: Bounded) -> Bounded:
         return reduce(x, axes_of(site.attrs.axis), bool(site.attrs.keepdims))
@@ -134,8 +144,8 @@ def _register(name: str, reduce: Callable[[Bounded, Axes, bool], Bounded]) -> No
 
 _register("sum", total)
 _register("prod", _product)
-_register("mean", lambda *operands: step(mean_of(*operands)))
-_register("variance", variance_of)
+_register("mean", _in_64_bits(lambda *operands: step(mean_of(*operands))))
+_register("variance", _in_64_bits(variance_of))
 _register("std", _standard_deviation)
 
 

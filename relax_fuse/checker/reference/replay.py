@@ -317,7 +317,7 @@ class Replay:
         else:
             try:
                 unrounded = demand.compute(operands)
-            except (ValueError, IndexError) as error:
+            except (ValueError, IndexError, TypeError) as error:
                 raise step.refusal(error) from error
             if is_whole(demand.result) and _shapes(unrounded) != _shapes(step.result):
                 unrounded = step.result  # Later steps were made for the shape that data gave it.

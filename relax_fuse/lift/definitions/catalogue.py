@@ -38,8 +38,20 @@ _DEFINITIONS = {
     **RESIZINGS,
     **SCATTERS,
 }
-# TVM's type inference lets integers into these, though they have no integer form.
-_NEED_FLOATS = {"atan2", "log_add_exp", "image.affine_grid", *ATTENTIONS, *LOSSES, *NORMS}
+_TYPES = {
+    "floats": dtypes.FLOATS,
+    "numbers": (*dtypes.FLOATS, *dtypes.INTEGERS),
+    "integers": dtypes.INTEGERS,
+    "integers or booleans": (*dtypes.INTEGERS, "bool"),
+}
+# TVM's type inference lets other types into these, for which they have no meaning.
+_TAKES = {
+    **dict.fromkeys(("atan2", "log_add_exp", "std", "nn.cross_entropy_with_logits"), "floats"),
+    **dict.fromkeys(("image.affine_grid", *ATTENTIONS, *LOSSES, *NORMS), "floats"),
+    **dict.fromkeys(("mean", "variance", "negative", "sign", "power"), "numbers"),
+    **dict.fromkeys(("left_shift", "right_shift"), "integers"),
+    **{f"bitwise_{kind}": "integers or booleans" for kind in ("and", "or", "xor", "not")},
+}
 
 
 def _name(call: relax.Call) -> str:
@@ -116,8 +128,9 @@ def add_definition(name: str, definition: Callable[[Definition], None] | None) -
     _AGREES_WHERE[name] = lambda call: call.op.get_attr("FLegalize") is not None
 
 
-def needs_floats(call: relax.Call) -> bool:
-    return _name(call) in _NEED_FLOATS
+def objection_to(call: relax.Call, dtype: str) -> str | None:
+    kind = _TAKES.get(_name(call))
+    return f"takes {kind}, not {dtype}" if kind and dtype not in _TYPES[kind] else None
 
 
 def own_definition(call: relax.Call) -> Callable[[Definition], None] | None:
