@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from tvm import s_tir, tirx
+from tvm import s_tir, sym, tirx
 
 from relax_fuse.bridge.walks import loaded_buffers, thread_kinds, written_buffers
 from relax_fuse.ir import dtypes
@@ -64,6 +64,8 @@ def lift(
 class _Lifter:
     def __init__(self, scope: Expressions, buffers: Buffers) -> None:
         self._scope, self.buffers = scope, buffers
+        #: The extent of a buffer, by the simplified form that TVM gives to a loop over it.
+        self._extents: dict[Index | None, Index] = {}
 
     def bind(
         self, params: Sequence[Any], arguments: Sequence[Argument], outputs: Sequence[Tensor]
@@ -113,7 +115,13 @@ class _Lifter:
             self._store(stmt, axes, mask)
 
     def _shape(self, buffer: Any) -> tuple[Index, ...]:
-        return tuple(map(self._scope.extent, buffer.shape))
+        shape = tuple(map(self._scope.extent, buffer.shape))
+        for declared, extent in zip(buffer.shape, shape, strict=True):
+            self._extents[extent] = extent
+            if not isinstance(declared, tirx.IntImm | tirx.Var):
+                simplified = self._scope.index(sym.Analyzer().simplify(declared))
+                self._extents.setdefault(simplified, extent)
+        return shape
 
     def _in_turn(self, parts: Sequence[tuple[Any, Value]], axes: Axes) -> None:
         """Each part gets the loops around them to itself, which must not change what it reads."""
@@ -128,6 +136,7 @@ class _Lifter:
         if self._scope.index(loop.min) is not ZERO or loop.step is not None:
             raise NotLiftable("a loop does not count up from zero")
         extent = self._scope.extent(loop.extent)
+        extent = self._extents.get(extent, extent)
         axes = () if extent is ONE else (Var("i", extent),)
         self._scope.names[loop.loop_var] = axes[0] if axes else ZERO
         return axes
