@@ -27,6 +27,7 @@ from .transform import (
 from .transform.cached import run_cached
 from .transform.cuda_graphs import CaptureGraphs, is_asked_for
 from .transform.graph_staging import StageForGraphs
+from .transform.repairs.arithmetic import RepairArithmetic
 from .transform.repairs.size_classes import RoundUpStorage
 from .transform.repairs.unstated_bounds import HideUnstatedBounds
 from .transform.require_shapes import RequireShapes
@@ -53,6 +54,7 @@ def legalize_passes(
         FuseKernels(target, fuse=fuse, **options),
         ServeKVCache(target, fuse=fuse, **options),
         Guard(remaining) if options.get("guard", True) else remaining,
+        RepairArithmetic(),
         HideUnstatedBounds(),
     ]
 

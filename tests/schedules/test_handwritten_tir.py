@@ -270,3 +270,42 @@ def test_random_loops_keep_their_meaning(lifted, batch, device):
     results = relax_fuse.run(updated_by(funcs, x, ids, states), [x, ids, *states], device=device)
     for func, twin, state, result in zip(funcs, twins, states, results, strict=True):
         np.testing.assert_array_equal(result, twin(state, x, ids), func.script())
+
+
+def stepping(step, dtype):
+    @T.prim_func(private=True, s_tir=True)
+    def func(x: T.Buffer((4, 8), dtype), y: T.Buffer((4, 8), dtype)):
+        for i in range(4):
+            y[i, 0] = step(x[i, 0])
+            for j in range(1, 8):
+                y[i, j] = T.max(y[i, j - 1], step(x[i, j]))
+
+    return func
+
+
+def on_threads(step, dtype):
+    @T.prim_func(private=True, s_tir=True)
+    def func(x: T.Buffer((4, 8), dtype), y: T.Buffer((4, 8), dtype)):
+        for i in T.thread_binding(4, "blockIdx.x"):
+            for j in T.thread_binding(8, "threadIdx.x"):
+                y[i, j] = step(x[i, j])
+
+    return func
+
+
+@pytest.mark.parametrize(("make", "dtype"), [(stepping, "float32"), (on_threads, "float16")])
+@pytest.mark.parametrize(
+    ("step", "given", "expected"),
+    [
+        (lambda x: tirx.pow(x, tirx.const(2, x.ty)), -3, 9),
+        (tirx.sin, 60000, np.sin(60000)),
+        (lambda x: tirx.max(x, tirx.const(0, x.ty)), np.nan, np.nan),
+        (lambda x: x.astype("int8").astype(x.ty), 300, 127),
+    ],
+)
+def test_tir_that_is_not_lifted_has_our_arithmetic(device, make, dtype, step, given, expected):
+    func, x = make(step, dtype), np.full((4, 8), given, dtype)
+    y, (kernel,) = ran(func, x, device=device)
+    assert kernel.kind == "tvm"
+    np.testing.assert_allclose(y, np.full((4, 8), expected), rtol=np.finfo(dtype).eps)
+    assert_fused(calling(func, x), device=device)
