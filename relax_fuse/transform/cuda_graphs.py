@@ -44,7 +44,7 @@ def CaptureGraphs() -> Pass:
             builder = relax.BlockBuilder(mod := relax.transform.RewriteCUDAGraph()(mod))
         for var, old in functions.items():
             params = [mod[var].params[orders[var].index(at)] for at in range(len(old.params))]
-            func = _with_params(mod[var], params, old.attrs)
+            func = _with_results_kept(_with_params(mod[var], params, old.attrs), builder)
             builder.update_func(var, _keying(func, [params[at] for at in _keyed(old)], builder))
         return builder.get()
 
@@ -63,6 +63,20 @@ def _with_params(func: relax.Function, params: Sequence[Any], attrs: Any = None)
 
 def _is_run(call: relax.Call) -> bool:
     return bool(call.args) and getattr(call.args[0], "global_symbol", None) == _RUN
+
+
+def _with_results_kept(func: relax.Function, builder: relax.BlockBuilder) -> Any:
+    """The VM gives a register only to a result that is not void, and a graph always returns one."""
+
+    def kept(binding: relax.VarBinding) -> relax.VarBinding:
+        call = binding.value
+        is_void = isinstance(call.ty, relax.TupleType) and not call.ty.fields
+        if not (is_void and isinstance(call, relax.Call) and _is_run(call)):
+            return binding
+        call = builder.normalize(relax.Call(call.op, call.args, None, [relax.AnyType()]))
+        return relax.VarBinding(relax.Var("_", call.ty), call)
+
+    return tvm_ffi.structural_map(func, (relax.VarBinding, kept))
 
 
 def _keying(func: relax.Function, keyed: Sequence[Any], builder: relax.BlockBuilder) -> Any:

@@ -90,6 +90,10 @@ class _Staging:
         self._bindings.extend(substitute(bindings_of(func), staged))
         result = self._spelled_out(func.body.body)
         made = [x for x in dict.fromkeys(_leaves(result)) if self._is_made_here(x)]
+        if not made:
+            # Any call ends a graph. TVM would else take the result's name into it, and lose that.
+            no_op, first = relax.ExternFunc("vm.builtin.copy"), func.params[state[0]]
+            self._bind("_", relax.Call(no_op, [first], ty_args=[relax.AnyType()]))
         result = self._bind("results", substitute(result, self._copied(made, "copy_results")))
         staged_func = with_bindings(func, self._bindings, result).with_attr(KEYED_ATTRIBUTE, keyed)
         return relax.analysis.remove_all_unused(self._builder.normalize(staged_func))

@@ -121,6 +121,21 @@ def test_a_batch_that_may_be_captured_has_a_graph_for_each_size(device):
     assert graphs is None or (len(graphs.captured), graphs.runs) == (2, 5)
 
 
+@pytest.mark.parametrize("also_returns_its_input", [False, True])
+def test_a_function_may_make_nothing_but_its_state(device, also_returns_its_input):
+    def add(total, x):
+        return relax.Tuple([op.add(total, x), x]) if also_returns_its_input else op.add(total, x)
+
+    main, tensor, graphs = compiled(updating(add, *[((8,), "float32")] * 2), device)
+    total, x = (tensor(np.zeros(8, "float32")) for _ in range(2))
+    for step in (1, 2, 4):
+        result = main(total, x.copyfrom(np.full(8, step, "float32")))
+        returned = list(result) if also_returns_its_input else [result]
+        assert all(new.same_as(old) for new, old in zip(returned, (total, x), strict=False))
+    assert total.numpy().tolist() == [7] * 8
+    assert graphs is None or (len(graphs.captured), graphs.runs) == (1, 3)
+
+
 def test_the_switch_is_true_or_false():
     with pytest.raises(UsageError, match="cuda_graph must be True or False"):
         get_pipeline(TARGET, cuda_graph="yes")
