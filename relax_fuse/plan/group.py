@@ -263,4 +263,5 @@ def _instance(stage: Stage, use: Load) -> Value:
         return node
 
     body = stage.at(Load.intern(use.tensor, use.indices, TRUE))
-    return Rewriter(visit=guarded)(body) if lookups else body
+    # Their own loads are the reader's, and may have been placed already.
+    return Rewriter({x: x for x in lookups}, guarded)(body) if lookups else body

@@ -5,6 +5,7 @@ from support.graphs import bind, module
 from support.layers import cut, linear, nn, op, rms_norm, rope, scalar, silu
 
 import relax_fuse
+from relax_fuse.testing import assert_fused
 
 
 def f16(*shape):
@@ -114,3 +115,13 @@ def test_a_transformer_block():
     assert kinds.count("pointwise") <= 2
     gemms = [kernel.schedules[0] for kernel in report.kernels if kernel.kind == "gemm"]
     assert not any("copied" in schedule or "computed" in schedule for schedule in gemms)
+
+
+def test_a_gathered_reduction_leaves_the_loads_of_its_indices_as_they_are(device):
+    def build(x, w, scores, ids):
+        picked = op.gather_elements(op.matmul(x, w), op.argmax(scores, -1), 2)
+        return op.index_tensor(picked, [ids, ids])
+
+    shapes = ("n", "m", 7), (7, 65), ("n", "m", 1, 65)
+    mod = module(build, *((shape, "float32") for shape in shapes), ((4,), "int64"))
+    assert_fused(mod, device=device)
