@@ -358,6 +358,16 @@ def test_extents_that_only_a_guard_makes_equal(backend_modules):
     assert len(backend_modules) == 1
 
 
+def test_an_extent_that_only_a_guard_makes_1_is_concatenated(backend_modules):
+    def function(x):
+        return torch.stack([x[:1], x[8::16] * 2], 1)
+
+    fast = torch.compile(function, backend=backend_modules.backend, fullgraph=True, dynamic=True)
+    for length in (17, 20):
+        x = torch.randn(length, 3, device=backend_modules.device)
+        torch.testing.assert_close(fast(x), function(x))
+
+
 def test_sizes_that_only_python_can_work_out(backend_modules):
     def function(x, windows):
         side = int(x.shape[0] ** 0.5)

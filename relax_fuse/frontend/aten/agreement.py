@@ -36,7 +36,7 @@ def in_agreement(op: AtenOp, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
     alike = {axis: axis for axis in range(-rank, 0)}
     if name == "cat.default":
         del alike[(args[1] if len(args) > 1 else kwargs.get("dim", 0)) % rank - rank]
-        return [_agreeing(op, args[0], [alike] * len(args[0])), *args[1:]], kwargs
+        return [_agreeing(op, args[0], [alike] * len(args[0]), least=1), *args[1:]], kwargs
     if name == "bmm.default":
         return _agreeing(op, args, [{-3: "batch"}] * 2), kwargs
     if name in OVERLOADS and "attn_mask" in kwargs:
@@ -49,14 +49,17 @@ def in_agreement(op: AtenOp, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
     return args, kwargs
 
 
-def _agreeing(op: AtenOp, operands: Sequence[Any], meanings: Sequence[Meanings]) -> list[Any]:
+def _agreeing(
+    op: AtenOp, operands: Sequence[Any], meanings: Sequence[Meanings], least: int = 2
+) -> list[Any]:
+    """A static extent under `least` binds nothing: a 1 is broadcast, and a 0 joins anything."""
     uses = [
         (at, x.ty.ndim + axis, meaning, extent)
         for at, x in enumerate(operands)
         if isinstance(getattr(x, "ty", None), relax.TensorType)
         for axis, meaning in meanings[at].items()
-        # An extent of 1 is broadcast, and an empty vector may stand in any concatenation.
-        if -axis <= x.ty.ndim and (not isinstance(extent := shape_of(x)[axis], int) or extent > 1)
+        if -axis <= x.ty.ndim
+        if not isinstance(extent := shape_of(x)[axis], int) or extent >= least
     ]
     results, agreed = list(operands), dict[Hashable, Any]()
     for at, axis, meaning, extent in sorted(uses, key=lambda use: not isinstance(use[-1], int)):
