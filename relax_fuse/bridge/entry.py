@@ -27,7 +27,7 @@ def renamed(mod: tvm.IRModule, names: Mapping[str, str]) -> tvm.IRModule:
     """`mod` with other names for some of its functions."""
     new = {v: tvm.ir.GlobalVar(names.get(v.name_hint, v.name_hint)) for v in mod.functions}
     for old, var in new.items():
-        relax.expr._update_type(var, old.ty)
+        relax.expr._update_type(var, mod[old].ty if old.ty.is_missing() else old.ty)
     functions = {}
     for old, function in mod.functions_items():
         if "global_symbol" in function.attrs and old.name_hint in names:
@@ -36,10 +36,15 @@ def renamed(mod: tvm.IRModule, names: Mapping[str, str]) -> tvm.IRModule:
     return tvm.IRModule(functions, mod.attrs, mod.global_infos)
 
 
+def as_main(mod: tvm.IRModule, name: str) -> tvm.IRModule:
+    """`mod` with its function `name` called `main`, and any other `main` out of the way."""
+    return renamed(mod, {"main": "inner_main", name: "main"})
+
+
 def with_entry(mod: tvm.IRModule, name: str) -> tvm.IRModule:
     """`mod` with its function `name` as `main`, and without those that this does not call."""
     entry_of(mod, name)
-    mod = renamed(mod, {name: "main", "main": name})
+    mod = as_main(mod, name)
     for var, function in list(mod.functions_items()):
         mod[var] = function.without_attr("global_symbol")
     mod["main"] = mod["main"].with_attr("global_symbol", "main")

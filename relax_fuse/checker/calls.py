@@ -13,7 +13,7 @@ import tvm
 import tvm_ffi
 from tvm import relax, tirx
 
-from relax_fuse.bridge.entry import entry_of, renamed, stated_bounds, with_entry
+from relax_fuse.bridge.entry import as_main, entry_of, renamed, stated_bounds, with_entry
 from relax_fuse.errors import UsageError
 
 from .signatures import Signature, fields, has_objects, is_object
@@ -22,7 +22,15 @@ from .signatures import Signature, fields, has_objects, is_object
 _PAGE = 16
 # Sequences are named one by one, so their number cannot stay a symbol.
 _BATCH = 3
-_INNER_MAIN = "inner_main"
+_SCRIPT = "relax_fuse_calls"
+
+
+@dataclass(frozen=True)
+class Named:
+    """A module under its user's names, which a pass of theirs may go by, and what is run of it."""
+
+    mod: tvm.IRModule
+    entry: str
 
 
 @dataclass(frozen=True)
@@ -121,7 +129,7 @@ class _Script:
             if names:
                 bounds = {n: tightest(each[n] for each in stated if n in each) for n in names}
                 main = main.with_attr(f"tir_var_{end}_bound", bounds)
-        return main.with_attr("global_symbol", "main")
+        return main.with_attr("global_symbol", _SCRIPT)
 
     def _emit(self, expr: Any, name: str) -> relax.Var:
         if isinstance(expr, relax.TupleGetItem) and not isinstance(expr.tuple_value, tvm.ir.Var):
@@ -279,8 +287,8 @@ def with_main(
     function: str | None,
     calls: Sequence[str] | None,
     sizes: Mapping[str, int] | None,
-) -> tuple[tvm.IRModule, Mapping[str, int] | None, tuple[str, ...]]:
-    """The module to check, the `sizes` that are left to fix, and the calls in its `main`."""
+) -> tuple[tvm.IRModule, Named | None, Mapping[str, int] | None, tuple[str, ...]]:
+    """The module to check, what that renames, the `sizes` left to fix, and its `main`'s calls."""
     if function is not None and calls is not None:
         raise UsageError("give a function or calls, not both")
     if calls is None:
@@ -288,20 +296,22 @@ def with_main(
         if not (calls := _every_call(_public(mod)) if is_whole else []):
             entry = entry_of(mod, function or "main")
             if not any(has_objects(param.ty) for param in entry.params):
-                return mod if function is None else with_entry(mod, function), sizes, ()
+                if function is None:
+                    return mod, None, sizes, ()
+                public = mod.clone()
+                public[function] = entry.with_attr("global_symbol", function)
+                return with_entry(mod, function), Named(public, function), sizes, ()
             calls = [function or "main"] * 2
     if isinstance(calls, str) or not calls:
         raise UsageError(f"calls must be a list of one or more functions' names, not {calls!r}")
     parsed = [_parsed(mod, text) for text in calls]
-    if "main" in mod:
-        mod = renamed(mod, {"main": _INNER_MAIN})
-        names = [_INNER_MAIN if call.name == "main" else call.name for call in parsed]
-        parsed = [_Call(n, Signature(mod[n]), c.sizes) for n, c in zip(names, parsed, strict=True)]
+    # A module that was made from a dict has names with no types, and those cannot be called.
+    mod = renamed(mod, {})
     script = _Script(mod, parsed, sizes or {})
     whole = mod.clone()
-    whole["main"] = script.main()
+    whole[_SCRIPT] = script.main()
     left = {name: size for name, size in (sizes or {}).items() if name not in script.settled}
-    return _without_uncalled(whole), left, tuple(calls)
+    return _without_uncalled(as_main(whole, _SCRIPT)), Named(whole, _SCRIPT), left, tuple(calls)
 
 
 def _without_uncalled(mod: tvm.IRModule) -> tvm.IRModule:

@@ -312,7 +312,7 @@ def check(
     `function` is run in place of `main`, or else `calls` are made in turn, each a function's name
     and any sizes, as in "prefill:seq_len=37". Without a `main`, every public function is called.
     """
-    mod, sizes, called = with_main(mod, function, calls, sizes)
+    mod, named, sizes, called = with_main(mod, function, calls, sizes)
     traps(out_of_range)
     if not isinstance(seed, int) or seed < 0:
         raise UsageError(f"seed must be a whole number from 0 up, not {seed!r}")
@@ -326,6 +326,8 @@ def check(
     trials = trials_for(mod, inputs, sizes, seed, device)
     aimed, not_aimed = aimed_trials(mod, trials, sizes, seed, resolved, aim)
     jobs = _jobs(mod, pipeline, resolved, target, True, out_of_range)
+    if "custom" in jobs:
+        jobs["custom"] = replace(jobs["custom"], named=named)
     if dump is not None:
         jobs = {n: replace(job, dump=dumps.prepare(Path(dump) / n)) for n, job in jobs.items()}
     result = _Checker(jobs, [*trials, *aimed], isolate=isolate, timeout=timeout).run()

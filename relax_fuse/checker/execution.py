@@ -10,6 +10,7 @@ from typing import Any
 import tvm
 
 from relax_fuse import runner
+from relax_fuse.bridge.entry import as_main
 from relax_fuse.emulator import KernelFault, UnsupportedInstruction
 from relax_fuse.errors import UsageError
 from relax_fuse.guard.findings import GuardFinding
@@ -18,6 +19,7 @@ from relax_fuse.runner.pass_trace import PassPath, PassTrace
 from relax_fuse.runner.pipelines import Finish
 from relax_fuse.transform import GuardInstrument
 
+from .calls import Named
 from .dump import keep, keep_step
 from .observation import Observation, Observer
 
@@ -43,6 +45,8 @@ class Job:
     out_of_range: str = "trap"
     # Take the module from this step of the pipeline, and let our unfused one do the rest.
     step: int | None = None
+    # What the pipeline is given in place of `mod`.
+    named: Named | None = None
 
 
 @dataclass(frozen=True)
@@ -118,7 +122,9 @@ def events(job: Job, entered: Callable[[PassPath], None] = lambda _: None) -> It
         pipeline = runner.resolve_pipeline(job.pipeline, job.target, job.out_of_range)
         guard = GuardInstrument(strict=False)
         with job.target:
-            lowered = trace.run(pipeline, job.mod, *[guard] * job.guard)
+            lowered = trace.run(
+                pipeline, job.named.mod if job.named else job.mod, *[guard] * job.guard
+            )
         yield "passes", tuple(change.by for change in trace.changes[1:])
         yield "guarded", tuple(guard.findings)
         if job.step is not None:
@@ -126,6 +132,7 @@ def events(job: Job, entered: Callable[[PassPath], None] = lambda _: None) -> It
             lowered = finish(trace.changes[job.step].result)
         elif job.pipeline in runner.OUR_PIPELINES:
             yield "report", read_report(lowered)
+        lowered = as_main(lowered, job.named.entry) if job.named else lowered
         done = tvm.transform.module_pass(lambda *_: lowered, opt_level=0, name="Lowered")
         program = runner.build(job.mod, pipeline=done, device=job.device, target=job.target)
         if job.dump:

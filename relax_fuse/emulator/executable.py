@@ -15,6 +15,7 @@ from tvm.relax import _ffi_api as relax_api
 from tvm.target import Target
 from tvm.tirx.build import codegen_build
 
+from relax_fuse.bridge.walks import collect
 from relax_fuse.threads import compiling, holding_off_forks
 
 from . import host, library, toolchain
@@ -71,6 +72,9 @@ def build(mod: tvm.IRModule, target: Target) -> Executable:
     attrs = dict(mod.attrs or {})
     if attrs.get("external_mods"):
         raise UnsupportedInstruction("the emulator cannot run a module's external_mods")
+    called = collect(relax.ExternFunc, list(mod.functions.values()))
+    if any(x.global_symbol.startswith("vm.builtin.cuda_graph.") for x in called):
+        raise UnsupportedInstruction("the emulator cannot replay CUDA graphs")
     builder = relax.ExecBuilder()
     rest = relax_api.VMCodeGen(builder, _poison_new_tensors(mod))
     functions = {name: f for name, f in rest.functions_items() if isinstance(f, tirx.PrimFunc)}

@@ -6,6 +6,7 @@ import pytest
 import tvm
 import tvm_ffi
 from support.faults import planted, scaled
+from support.graphs import module
 from support.llm import paged_llama, rememberer
 from tvm import relax, tirx
 from tvm.relax.frontend import nn
@@ -69,7 +70,7 @@ class Tally:
 
 
 def test_without_a_main_every_function_is_called_with_the_same_weights(device):
-    mod, _, calls = with_main(pair(), None, None, None)
+    mod, _, _, calls = with_main(pair(), None, None, None)
     assert calls == ("encode", "score")
     assert [p.name for p in mod["main"].params] == ["encode_x", "packed_params", "score_x"]
     result = checked(pair(), device, pipeline=planted("sum", scaled(1.001), function="score"))
@@ -78,7 +79,7 @@ def test_without_a_main_every_function_is_called_with_the_same_weights(device):
 
 
 def test_a_tensor_that_is_written_in_place_passes_from_call_to_call(device):
-    mod, _, calls = with_main(Tally, None, None, None)
+    mod, _, _, calls = with_main(Tally, None, None, None)
     total, first, second = inputs = make_inputs(mod)
     assert calls == ("step", "step")
     assert evaluate(mod, inputs) == pytest.approx(total + 2.718282**first + 2.718282**second, 1e-4)
@@ -87,6 +88,31 @@ def test_a_tensor_that_is_written_in_place_passes_from_call_to_call(device):
 
 def test_a_fault_that_is_written_in_place_is_caught(device):
     assert_caught(checked(Tally, device, pipeline=planted("exp", scaled(1.001), function="step")))
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("main", {"calls": ["main", "main"]}),
+        ("other", {"function": "other"}),
+        ("other", {"calls": ["other"]}),
+    ],
+)
+def test_a_pass_finds_every_function_by_its_own_name(device, name, options):
+    def one(name, op):
+        return module(op, ((5, 4), "float32"))["main"].with_attr("global_symbol", name)
+
+    def replacing(op):
+        def Planted(mod):
+            assert "main" in mod and "other" in mod
+            mod[name] = one(name, op)
+            return mod
+
+        return Planted
+
+    mod = tvm.IRModule({name: one(name, relax.op.exp) for name in ("main", "other")})
+    assert checked(mod, device, pipeline=replacing(relax.op.exp), **options).ok
+    assert_caught(checked(mod, device, pipeline=replacing(relax.op.tanh), **options))
 
 
 def test_a_kv_cache_grows_over_the_calls(device):
