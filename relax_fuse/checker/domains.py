@@ -6,6 +6,7 @@ backwards through the graph to the parameters.
 
 import enum
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -181,14 +182,17 @@ def _through_arithmetic(analysis: _Analysis, step: Step, carried: list[Bounded])
     """Tries the op on constant operands, to find the range that keeps its result in its span."""
     spans = [(k, s) for k, x in enumerate(leaves(step.result)) if (s := analysis.of(x).span)]
 
-    def results_for(number: int) -> list[Bounded]:
-        filled = {x: Bounded.exactly(np.full(x.shape, number), x.dtype) for x in carried}
+    def results_for(*numbers: int) -> list[Bounded]:
+        pairs = zip(carried, itertools.cycle(numbers))
+        filled = {x: Bounded.exactly(np.full(x.shape, number), x.dtype) for x, number in pairs}
         return leaves(step.compute(map_leaves(lambda x: filled.get(x, x), step.operands)))
 
-    def valid(number: int) -> bool:
-        results = results_for(number)
+    def valid(number: int, *others: int) -> bool:
+        """Two operands may lie at opposite ends, which a difference minds."""
+        corners = {*itertools.product((number, *others), repeat=min(len(carried), 2))}
         return all(
             np.all((span.least <= results[k].value) & (results[k].value <= span.greatest))
+            for results in (results_for(*corner) for corner in corners if number in corner)
             for k, span in spans
         )
 
@@ -201,7 +205,8 @@ def _through_arithmetic(analysis: _Analysis, step: Step, carried: list[Bounded])
     guesses = (0, -offset, offset, *(s * 2**k for k in range(reach.bit_length()) for s in (1, -1)))
     start = next((n for n in guesses if least <= n <= greatest and valid(n)), None)
     if start is not None:
-        span = Span(_edge(valid, start, int(least)), _edge(valid, start, int(greatest)))
+        top = _edge(lambda n: valid(n, start), start, int(greatest))
+        span = Span(_edge(lambda n: valid(n, top), start, int(least)), top)
         for x in carried:
             analysis.confine(x, span)
 

@@ -48,6 +48,18 @@ def select(test):
     return lambda x, *rest: op.where(test(x, *rest), op.zeros_like(x), x + op.ones_like(x))
 
 
+def without(x, begin, end):
+    return op.strided_slice(x, [1], [begin], [end])
+
+
+def windowed(size):
+    def attend(scores, position):
+        behind = op.reshape(position, (1, 1)) - op.arange(0, 32, 1, "int64")
+        return op.where(op.logical_and(behind >= i64(0), behind < i64(size)), scores, c(-1.0))
+
+    return attend
+
+
 def one_pass_variance(x):
     return op.mean(x * x, 1) - op.square(op.mean(x, 1))
 
@@ -122,6 +134,17 @@ FAULTS = {
         lambda x, i: op.take(x, op.minimum(i, i64(4)), 0),
         *(X, ((), "int64")),
     ),
+    "a read that a write overtakes": (
+        lambda x, i, j, u: (op.scatter_nd(x, i, u), op.take(x, j, 0)),
+        lambda x, i, j, u: (y := bind(op.scatter_nd(x, i, u)), op.take(y, j, 0)),
+        *(((2048, 4), "float32"), ((1, 1), "int64"), ((1,), "int64"), ((1, 4), "float32")),
+    ),
+    "another index ignored": (
+        lambda x, i: nn.nll_loss(x, i, ignore_index=-100),
+        lambda x, i: nn.nll_loss(x, i, ignore_index=-7),
+        *(X, ((8,), "int64")),
+    ),
+    "a long window": (windowed(4096), windowed(4097), X, ((), "int64")),
     "past a block": (op.sum, lambda x: first(1024, x, 0), (("n", 4), "float32")),
     "the second symbol": (op.sum, lambda x: first(256, x, 1), (("b", "n"), "float32")),
 }
@@ -140,6 +163,21 @@ SUBTLE_FAULTS = {
         *(X, WEIGHT, ROW),
     ),
     "sign of a root's operand": (op.sqrt, lambda x: op.sqrt(op.abs(x)), ((3,), "float32")),
+    "a maximum without its tail": (
+        lambda x: op.max(x, 1),
+        lambda x: op.max(without(x, 0, 4096), 1),
+        ((1, 4099), "float32"),
+    ),
+    "least scores without their head": (
+        lambda x: op.topk(x, 3, ret_type="values", largest=False),
+        lambda x: op.topk(without(x, 1, 4099), 3, ret_type="values", largest=False),
+        ((1, 4099), "float16"),
+    ),
+    "a greedy token without the last logit": (
+        lambda x, w: op.argmax(op.matmul(x, w), 1),
+        lambda x, w: op.argmax(without(op.matmul(x, w), 0, 2048), 1),
+        *(((1, 32), "float32"), ((32, 2049), "float32")),
+    ),
     "many short rows": (
         lambda x: op.max(x, 1),
         lambda x: op.maximum(op.max(x, 1), c(-50.0)),

@@ -213,3 +213,18 @@ def test_a_damaged_npz_is_bad_input(tmp_path):
     path.write_bytes(data[:56] + b"\xff" * 20 + data[76:])
     with pytest.raises(UsageError, match=r"inputs\.npz: "):
         load_inputs(module(op.exp, ((999,), "float64")), path)
+
+
+def test_a_difference_of_two_inputs_is_a_valid_index():
+    def relative(table, a, b):
+        return op.take(table, op.expand_dims(a, 1) - b + relax.const(8, "int64"), 0)
+
+    _, a, b = make_inputs(module(relative, ((17, 5), "float16"), *[((9,), "int64")] * 2))
+    distances = a[:, None] - b
+    assert (distances.min(), distances.max()) == (-8, 8)
+
+
+@pytest.mark.parametrize("result", ["values", "indices", "both"])
+def test_no_row_is_made_shorter_than_its_top_k(result):
+    mod = module(lambda x: op.topk(x, 5, ret_type=result), ((2, "n"), "float32"))
+    assert min(sizes["n"] for sizes in trial_sizes(mod, None)) >= 5

@@ -29,7 +29,7 @@ from .cases import Case, Place, cases_of, placed
 from .crossings import Outcomes, crossings, outcomes_of
 from .mixtures import mixtures
 from .thresholds import find_thresholds
-from .variations import Input, Variation, one_sided, planting, scaled, shifted
+from .variations import Input, Variation, one_sided, peaking, planting, scaled, shifted
 
 # Every graph gets these, the most telling first.
 _ALWAYS: tuple[tuple[str, Variation], ...] = (
@@ -39,6 +39,7 @@ _ALWAYS: tuple[tuple[str, Variation], ...] = (
     ("infinities", planting(-np.inf, np.inf)),
     ("ties and signed zeros", variations.ties),
     ("masks", variations.zeros_and_ones),
+    ("ignored indices", variations.ignored),
 )
 # These are for the cases that remain, mildest first, since bounds widen as values grow.
 _AS_NEEDED: tuple[tuple[str, Variation], ...] = (
@@ -46,12 +47,14 @@ _AS_NEEDED: tuple[tuple[str, Variation], ...] = (
     ("small values", scaled(2**-9)),
     ("negative values", one_sided(-1)),
     ("positive values", one_sided(1)),
+    *(("peaks at the ends", peaking(place, sign)) for place in (-1, 0) for sign in (1, -1)),
     ("large values", scaled(16)),
     ("large values", scaled(256)),
     ("a large mean", shifted(256)),
     ("negative values", one_sided(-128)),
     ("positive values", one_sided(128)),
     *[("thresholds", variations.at_thresholds)] * 4,
+    *(("thresholds", variations.on_threshold(number)) for number in range(8)),
     ("small values", scaled(2**-20)),
     ("large values", scaled(2**14)),
     ("large values", scaled(2**32)),
@@ -149,6 +152,8 @@ class Search:
         yield from self._second_tries(plain)
         for tensors in self._with_negative_indices():
             yield from self._kept("negative indices", tensors)
+        if sum(x.domain.span is not None for x in self._inputs) > 1:
+            yield from self._kept("equal indices", list(map(variations.counted_down, self._inputs)))
         for aim, variation in _ALWAYS:
             yield from self._always(aim, variation)
         for aim, variation in _AS_NEEDED:

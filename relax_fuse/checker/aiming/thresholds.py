@@ -15,6 +15,7 @@ from tvm import tirx
 from ..reference import Bounded, Step
 from ..reference.bounds import Array
 from ..reference.trees import leaves
+from ..strays import LOSSES, indexed_axes
 from .cases import COMPARISONS, values_of
 
 _MOST_PER_TENSOR = 32
@@ -73,6 +74,8 @@ def _own(step: Step, variable: set[Bounded]) -> Iterator[tuple[Any, Any]]:
         for x, other in (step.operands, step.operands[::-1]):
             if not (isinstance(other, Bounded) and other in variable):
                 yield x, values_of(other)
+    elif step.op in LOSSES:
+        yield from ((x, [int(step.attrs.ignore_index)]) for x, _ in indexed_axes(step))
     elif step.op == "nn.softplus":
         yield step.operands[0], np.divide(float(step.attrs.threshold), float(step.attrs.beta))
 

@@ -9,6 +9,8 @@ from ..domains import Domain, Need
 from ..reference.bounds import Array, float_info, is_float, limits, ulp
 
 _ROUND_NUMBERS = (-2.5, -2.0, -1.0, -0.5, -0.0, -0.0, 0.0, 0.0, 0.5, 1.0, 1.0, 1.5, 2.0, 2.5)
+#: Along a shorter one, random draws soon put a row's extreme in every place.
+LONG_AXIS = 32
 _BOUNDED = Need.BELOW_ONE | Need.ABOVE_ONE | Need.NEAR_ONE
 
 
@@ -108,6 +110,55 @@ def at_thresholds(x: Input, rng: np.random.Generator) -> Array:
     chosen = np.resize(near, count) if count >= 3 * at.size else rng.choice(near, count)
     values[rng.choice(values.size, count, replace=False)] = chosen
     return x.fitted(values.reshape(x.plain.shape))
+
+
+def on_threshold(number: int) -> Variation:
+    """A tensor too small to hold all its thresholds at once gets one of them throughout."""
+
+    def vary(x: Input, _: np.random.Generator) -> Array:
+        if (at := x.thresholds) is None or number >= at.size or x.plain.size >= 3 * at.size:
+            return x.plain
+        return x.fitted(at[number])
+
+    return vary
+
+
+def ignored(x: Input, rng: np.random.Generator) -> Array:
+    """Some indices become the number outside their axis for which the graph tests, such as -100."""
+    if (span := x.domain.span) is None or x.thresholds is None or x.is_real:
+        return x.plain
+    least, greatest = limits(x.dtype)
+    at = x.thresholds[(least <= x.thresholds) & (x.thresholds <= greatest)]
+    if not (outside := at[(at < np.min(span.least)) | (at > np.max(span.greatest))]).size:
+        return x.plain
+    values = np.array(x.plain, order="C")
+    count = -(-values.size // 4)
+    values.flat[rng.choice(values.size, count, replace=False)] = np.resize(outside, count)
+    return values
+
+
+def counted_down(x: Input) -> Array:
+    """Indices into one axis then name the same places, so that a read meets a write."""
+    if (span := x.domain.span) is None or Need.STEERS in x.domain.needs:
+        return x.plain
+    steps = np.arange(x.plain.size).reshape(x.plain.shape)
+    values = span.greatest - steps % np.maximum(span.greatest - span.least + 1, 1)
+    is_held = np.abs(values) <= min(float(limits(x.dtype)[1]), 2**39)
+    return np.where(is_held & (values >= 0), values, x.plain).astype(x.dtype)
+
+
+def peaking(place: int, sign: int) -> Variation:
+    """What lies at `place` along a long axis outweighs the rest, through a product too."""
+
+    def vary(x: Input, _: np.random.Generator) -> Array:
+        values = x.wide
+        least = np.sqrt(np.mean(values**2)) if values.size else 0
+        for axis in (axis for axis, n in enumerate(values.shape) if n >= LONG_AXIS):
+            end = np.moveaxis(values, axis, 0)[place, ...]
+            end[...] = np.copysign(np.abs(end) + least, end) * 8 * sign
+        return x.plain if x.dtype == "bool" or x.domain.span else x.fitted(values)
+
+    return vary
 
 
 def wide_range(x: Input, rng: np.random.Generator) -> Array:

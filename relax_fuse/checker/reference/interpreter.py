@@ -271,10 +271,11 @@ class Interpreter:
         return step.rounded(step.compute(step.operands), self._contraction)
 
     def _placeholder(self, call: relax.Call, operands: Any, scope: Scope) -> Any:
-        if call.op.name == "relax.topk" and isinstance(call.ty, relax.TupleType):
-            # Of a row shorter than k, only running it gives the shape.
-            is_filled = 0 < int(call.attrs.k) <= operands[0].shape[int(call.attrs.axis)]
-            if is_filled and is_float(operands[0].dtype) and (parts := _like(call.ty, scope)):
+        if call.op.name == "relax.topk":
+            if not 0 < int(call.attrs.k) <= operands[0].shape[int(call.attrs.axis)]:
+                return None  # Of a row shorter than k, only running it gives the shape.
+            is_pair = isinstance(call.ty, relax.TupleType) and is_float(operands[0].dtype)
+            if is_pair and (parts := _like(call.ty, scope)):
                 return tuple(_zeros(part.shape, part.dtype) for part in parts)
         dtype = symbols.dtype_of(call.ty)
         if not isinstance(call.ty, relax.TensorType) or not dtype:
