@@ -368,6 +368,17 @@ def test_an_extent_that_only_a_guard_makes_1_is_concatenated(backend_modules):
         torch.testing.assert_close(fast(x), function(x))
 
 
+def test_extents_that_only_a_guard_makes_equal_within_one_op(backend_modules):
+    def function(image, biases):
+        peaks, places = torch.nn.functional.max_pool2d(image, 3, 3, 1, 1, True, True)
+        return peaks, places, torch.addmm(biases.chunk(3)[0], image[0, 0], image[0, 1, :2].T)
+
+    fast = torch.compile(function, backend=backend_modules.backend, fullgraph=True, dynamic=True)
+    for side in (7, 10):
+        args = [torch.randn(x, device=backend_modules.device) for x in ((1, 3, side, 9), (6,))]
+        torch.testing.assert_close(fast(*args), function(*args))
+
+
 def test_sizes_that_only_python_can_work_out(backend_modules):
     def function(x, windows):
         side = int(x.shape[0] ** 0.5)

@@ -6,11 +6,14 @@ TVM cannot prove it, and would leave the op without a shape.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
 from tvm import relax, tirx
+
+from relax_fuse.bridge.walks import op_name
 
 from ..extents import are_equal, shape_of, wide
 from .attention import OVERLOADS
@@ -47,6 +50,29 @@ def in_agreement(op: AtenOp, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
     if torch.Tag.pointwise in getattr(op.node.target, "tags", ()):
         return _agreeing(op, args, [alike] * len(args)), kwargs
     return args, kwargs
+
+
+def with_shape(op: AtenOp, result: relax.Expr) -> relax.Expr:
+    """`result`, made again where its converter broadcast extents that only the trace equates."""
+
+    @functools.cache
+    def mended(value: Any) -> Any:
+        if isinstance(value, relax.Tuple):
+            return relax.Tuple(list(map(mended, value.fields)))
+        call = op.builder.lookup_binding(value) if _lacks_shape(value) else None
+        if not isinstance(call, relax.Call) or not (name := op_name(call)):
+            return value
+        args = list(map(mended, call.args))
+        if (name == "where" or hasattr(relax.op.binary, name)) and not any(map(_lacks_shape, args)):
+            alike = {axis: axis for axis in range(-call.ty.ndim, 0)}
+            args = _agreeing(op, args, [alike] * len(args))
+        return op.emit(relax.Call(call.op, args, call.attrs, call.ty_args))
+
+    return mended(result) if _lacks_shape(result) else result
+
+
+def _lacks_shape(value: Any) -> bool:
+    return isinstance(value.ty, relax.TensorType) and value.ty.shape is None
 
 
 def _agreeing(

@@ -37,7 +37,7 @@ from . import (  # noqa: F401  They fill CONVERTERS.
     token_attention,
     views,
 )
-from .agreement import in_agreement
+from .agreement import in_agreement, with_shape
 from .assumptions import Symbols
 from .constants import Constants, attribute, tensors_held, to_tvm
 from .op import CONVERTERS, AtenOp, Unsupported, dtype_name, example_of, name_of
@@ -233,7 +233,7 @@ def _refuse_unbound_sizes(params: Sequence[relax.Var]) -> None:
 
 
 def _as_traced(op: AtenOp, result: relax.Expr) -> relax.Expr:
-    result = op.cast(result, op.dtype)
+    result = with_shape(op, op.cast(result, op.dtype))
     if not isinstance(result.ty.shape, relax.ShapeExpr):
         return op.builder.match_cast(result, relax.TensorType(op.shape, op.dtype))
     ours, theirs = shape_of(result), list(op.example.shape)
