@@ -36,8 +36,8 @@ def bind_independent_loops(func: tirx.PrimFunc) -> tirx.PrimFunc | None:
     """None for a function that already has its threads, or that belongs on the host."""
     if not needs_threads(func):
         return None
-    binder = _Binder(func.body)
-    func = _with_opaque_blocks(func.with_body(binder.bound(func.body)))
+    binder = _Binder(body := tvm_ffi.structural_map(func.body, (tirx.For, _in_unit_steps)))
+    func = _with_opaque_blocks(func.with_body(binder.bound(body)))
     notes = [*map(str, func.attrs.get(SCHEDULES_ATTRIBUTE, ())), *dict.fromkeys(binder.notes)]
     func = func.with_attr(SCHEDULES_ATTRIBUTE, notes)
     return func.with_attr(SERIAL_ATTRIBUTE, binder.serial[0]) if binder.serial else func
@@ -53,6 +53,14 @@ def needs_threads(func: tirx.PrimFunc) -> bool:
     shares = any(x.scope().startswith("shared") for x in _allocated(body))
     is_free = not kinds or (kinds == {"blockIdx"} and not is_launched and not shares)
     return is_free and bool(written_buffers(body))
+
+
+def _in_unit_steps(loop: tirx.For) -> tirx.For:
+    if not isinstance(step := loop.step, tirx.IntImm) or step.value < 1:
+        return loop
+    var, count = loop.loop_var, (loop.extent + step - 1) // step
+    body = substitute(loop.body, {var: loop.min + var * step})
+    return tirx.For(var, tirx.const(0, var.ty), count, loop.kind, body, loop.thread_binding)
 
 
 def _with_opaque_blocks(func: tirx.PrimFunc) -> tirx.PrimFunc:

@@ -309,3 +309,20 @@ def test_tir_that_is_not_lifted_has_our_arithmetic(device, make, dtype, step, gi
     assert kernel.kind == "tvm"
     np.testing.assert_allclose(y, np.full((4, 8), expected), rtol=np.finfo(dtype).eps)
     assert_fused(calling(func, x), device=device)
+
+
+@T.prim_func(private=True, s_tir=True)
+def every_third(x: rows(), y: rows()):
+    for i, j in T.grid(12, 64):
+        y[i, j] = T.float32(0)
+    for i in T.serial(1, 12, step=3):
+        for j in T.serial(0, 63, step=2):
+            y[i, j] = x[i, j]
+
+
+def test_a_loop_with_a_step_is_parallel(device):
+    y, (kernel,) = ran(every_third, ROWS, device=device)
+    expected = np.zeros_like(ROWS)
+    expected[1::3, :63:2] = ROWS[1::3, :63:2]
+    np.testing.assert_array_equal(y, expected)
+    assert not kernel.serial
