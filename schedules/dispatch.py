@@ -10,7 +10,7 @@ from relax_fuse.emit.launch import Launch, overlapped, when
 from relax_fuse.emit.vectors import aligned_variant
 from relax_fuse.guard.generated.launches import guard_launches
 from relax_fuse.ir import verifier
-from relax_fuse.ir.index import ZERO
+from relax_fuse.ir.index import ZERO, Index, at_most
 from relax_fuse.ir.value import Tensor, op
 from relax_fuse.kinds.attention import AttentionKernel
 from relax_fuse.kinds.combine import CombineKernel
@@ -92,9 +92,18 @@ def _launches(kernel: Kernel, options: Options, *, is_main: bool) -> list[Launch
     return [schedule_pointwise(kernel, options)]
 
 
+def _margins(kernel: Kernel) -> list[tuple[Index, str]]:
+    if not isinstance(kernel, SortKernel) or at_most(kernel.count, kernel.length):
+        return []
+    return [(kernel.length - kernel.count, "a sorted row is shorter than the k taken from it")]
+
+
 def schedule_kernel(kernel: Kernel, options: Options) -> Scheduled:
     launches, nodes = schedule(kernel, options), [*kernel.roots, *kernel.axes]
-    scheduled = Scheduled(kernel.kind, kernel.ops, launches, nodes, kernel.bytes_saved)
+    margins = _margins(kernel) if launches else []
+    scheduled = Scheduled(
+        kernel.kind, kernel.ops, launches, nodes, kernel.bytes_saved, margins=margins
+    )
     if verifier.is_on:
         _verify(kernel, scheduled)
     if not options.guard or not kernel.stores:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import tvm
 from tvm import relax, tirx
 
 from relax_fuse.bridge.attributes import (
@@ -17,7 +19,7 @@ from relax_fuse.bridge.attributes import (
 )
 from relax_fuse.bridge.sizes import Names, buffer_extent, passed_as, to_tir
 from relax_fuse.emit.launch import Launch
-from relax_fuse.ir.index import Symbol
+from relax_fuse.ir.index import Index, Symbol
 from relax_fuse.ir.node import Node, find
 from relax_fuse.ir.stage import SourceOp
 from relax_fuse.ir.value import Tensor
@@ -40,6 +42,8 @@ class Scheduled:
     nodes: Sequence[Node] = ()
     bytes_saved: int | str = 0
     undecided: Sequence[str] | None = None
+    #: Sizes that the host checks are not negative, each with the error's message.
+    margins: Sequence[tuple[Index, str]] = ()
 
     @property
     def scratch(self) -> list[Tensor]:
@@ -56,6 +60,10 @@ def tensor_type(tensor: Tensor) -> relax.TensorType:
     return relax.TensorType(list(map(to_tir, tensor.shape)), tensor.dtype)
 
 
+def refusing(unless: Any, message: str) -> tirx.AssertStmt:
+    return tirx.AssertStmt(unless, tvm.ir.StringImm("ValueError"), [tvm.ir.StringImm(message)])
+
+
 def prim_func(kernel: Scheduled, params: Sequence[tirx.Var], names: Names) -> tirx.PrimFunc:
     """The function that makes `kernel`'s launches. It allocates any scratch not among `names`."""
     own = {
@@ -67,7 +75,8 @@ def prim_func(kernel: Scheduled, params: Sequence[tirx.Var], names: Names) -> ti
     attrs = describe(kernel.kind, kernel.launches)
     if kernel.undecided is not None:
         attrs[UNDECIDED_ATTRIBUTE] = kernel.undecided
-    body = sequence([*map(tirx.AllocBuffer, own.values()), run])
+    checks = [refusing(to_tir(size, names) >= 0, message) for size, message in kernel.margins]
+    body = sequence([*checks, *map(tirx.AllocBuffer, own.values()), run])
     return tirx.PrimFunc(params, body).with_attrs(attrs)
 
 

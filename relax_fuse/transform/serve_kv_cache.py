@@ -24,7 +24,7 @@ from relax_fuse.ir.value import Tensor
 from relax_fuse.kinds.kernel import Kernel
 from relax_fuse.lift.kv_cache import contracts
 from relax_fuse.lift.tir.expressions import Symbols
-from relax_fuse.lower.kernel_calls import prim_func
+from relax_fuse.lower.kernel_calls import prim_func, refusing
 from relax_fuse.lower.launches import sequence
 from relax_fuse.schedules.attention import widest_head
 from relax_fuse.schedules.dispatch import schedule_together
@@ -224,7 +224,6 @@ def _generate(role: _Role, source: SourceOp, options: Options) -> tirx.PrimFunc:
     scheduled = schedule_together(role.kind, role.contract(arguments, source), names, options)
     func = prim_func(scheduled, params, names)
     message = f"{source.name} takes at most {_MOST_IN_A_STEP:,} tokens, sequences or pages at once"
-    error = tvm.ir.StringImm("ValueError"), [tvm.ir.StringImm(message)]
-    limits = [tirx.AssertStmt(count <= _MOST_IN_A_STEP, *error) for count in counts]
+    limits = [refusing(count <= _MOST_IN_A_STEP, message) for count in counts]
     attrs = {OPS_ATTRIBUTE: [source.name], "s_tir": True}
     return func.with_body(sequence([*limits, func.body])).with_attrs(attrs)

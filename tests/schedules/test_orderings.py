@@ -106,12 +106,6 @@ def test_sorts_and_scans_run_at_every_symbolic_size(device):
             np.testing.assert_array_equal(result, right)
 
 
-def test_top_k_stays_within_a_row_that_is_shorter_than_k(device):
-    x = np.array([[1, 3, 2], [6, 5, 4]], "float32")
-    top = run(lambda x: op.topk(x, 4, 1, "values"), x, device, ((2, "n"), "float32"))
-    np.testing.assert_array_equal(top, [[3, 2, 1, 1], [6, 5, 4, 4]])
-
-
 def orderings(x):
     return op.argsort(x, 1), op.cumsum(x, 1)
 
@@ -332,3 +326,11 @@ def test_a_search_among_any_number_of_boundaries(device):
         edges = np.sort(x[:count])
         expected = [np.searchsorted(edges, x, side) for side in ("left", "right")]
         np.testing.assert_array_equal(program(x, edges), expected)
+
+
+def test_a_row_shorter_than_k_is_refused(device):
+    mod = module(lambda x: op.topk(x, 5, ret_type="values"), ((2, "n"), "float32"))
+    x = np.arange(10, dtype="float32").reshape(2, 5)
+    np.testing.assert_array_equal(relax_fuse.run(mod, [x], device=device), x[:, ::-1])
+    with pytest.raises(ValueError, match="shorter than the k"):
+        relax_fuse.run(mod, [x[:, :4].copy()], device=device)
