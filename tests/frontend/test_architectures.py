@@ -1,8 +1,12 @@
 """Whole models of other libraries go through `torch.compile` unchanged, at two shapes."""
 
+import logging
+
 import pytest
 from support.architectures import ARCHITECTURES, make
 from support.pytorch_helpers import torch
+
+from relax_fuse.report import Report
 
 #: Of the largest element of a result.
 TOLERANCE = 1e-4
@@ -28,7 +32,8 @@ def errors(ours, theirs):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ARCHITECTURES)
-def test_an_architecture(backend_modules, monkeypatch, name):
+def test_an_architecture(backend_modules, monkeypatch, caplog, name):
+    caplog.set_level(logging.INFO, "relax_fuse")
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     model, calls = make(name, backend_modules.device)
     # For an encoder-decoder, transformers 5.17 copies a config, which Dynamo cannot trace.
@@ -38,4 +43,6 @@ def test_an_architecture(backend_modules, monkeypatch, name):
         # A first call may install hooks, at which Dynamo would break the graph.
         expected = model(**call)
         assert all(error <= TOLERANCE for error in errors(fast(**call), expected))
-    assert backend_modules
+    reports = [x for record in caplog.records for x in record.args if isinstance(x, Report)]
+    assert len(reports) == len(backend_modules) > 0
+    assert not [x.name for report in reports for x in report.kernels if x.kind == "tvm"]
