@@ -235,13 +235,6 @@ def test_top_k_at_every_symbolic_size(device):
         assert_ranked(program(x), x, descending=True)
 
 
-def test_an_empty_row_has_no_top_k():
-    mod, x = module(lambda x: op.topk(x, 2), ((3, "n"), "int32")), np.zeros((3, 0), "int32")
-    with pytest.raises(KernelFault, match="topk: index 0 is out of range for an axis of 0"):
-        build(mod, device="emulator")(x)
-    assert not np.any(build(mod, device="emulator", out_of_range="clamp")(x))
-
-
 @pytest.mark.parametrize("ordering", [op.sort, op.cumsum])
 def test_an_axis_that_is_not_there_is_refused(ordering):
     with pytest.raises(UsageError, match="has no axis 2"):
@@ -328,9 +321,10 @@ def test_a_search_among_any_number_of_boundaries(device):
         np.testing.assert_array_equal(program(x, edges), expected)
 
 
-def test_a_row_shorter_than_k_is_refused(device):
+@pytest.mark.parametrize("length", [0, 4])
+def test_a_row_shorter_than_k_is_refused(device, length):
     mod = module(lambda x: op.topk(x, 5, ret_type="values"), ((2, "n"), "float32"))
     x = np.arange(10, dtype="float32").reshape(2, 5)
     np.testing.assert_array_equal(relax_fuse.run(mod, [x], device=device), x[:, ::-1])
     with pytest.raises(ValueError, match="shorter than the k"):
-        relax_fuse.run(mod, [x[:, :4].copy()], device=device)
+        relax_fuse.run(mod, [x[:, :length].copy()], device=device)
