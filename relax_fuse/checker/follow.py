@@ -23,7 +23,7 @@ from .compare import outside, vague
 from .matching import Context, Match, Matcher, Reading
 from .observation import Invocation, Observation
 from .reference import Bounded, Replay, Trace
-from .reference.bounds import Array
+from .reference.bounds import Array, is_float
 from .reference.registry import Kind
 from .reference.replay import Source, stored
 from .reference.selections import Part, Selection, pick
@@ -193,7 +193,8 @@ class _Follower:
             distinct = [x for x in values if not self._is_view(x, values)]
             known = Reading.merged(fit.context).known
             groups = [distinct, *([x] for x in distinct)] if len(distinct) > 1 else []
-            may_be_scratch = any(match.is_vague for match in held) or self._is_saturated(fit)
+            is_vague = any(match.is_vague for match in held)
+            may_be_scratch = is_vague or self._is_saturated(fit) or self._is_unrounded(fit)
             groups += [[]] if may_be_scratch else []
             for group in groups:
                 own = {x: self._matcher.source(fit.array, x) for x in group}
@@ -216,14 +217,29 @@ class _Follower:
 
         Its terms then fit it before they are divided by their sum, which a reader may yet do.
         """
-        step = self._trace.steps.producers.get(fit.value)
-        while step and (step.kind is Kind.MOVE or step.op == "astype") and leaves(step.operands):
-            step = self._trace.steps.producers.get(leaves(step.operands)[0])
+        *_, origin = self._copied_from(fit.value)
+        step = self._trace.steps.producers.get(origin)
         if not step or step.op not in _PEAKS or step.prim_func is not None:
             return False
         length = step.result.shape[int(step.attrs.axis)]
         peaks = np.count_nonzero(fit.array == _PEAKS[step.op])
         return bool(peaks * length >= np.count_nonzero(fit.array == fit.array))
+
+    def _is_unrounded(self, fit: Match) -> bool:
+        """Whether it is finer than a type that its value went through, as a half's sum is."""
+        types = {x.dtype for x in self._copied_from(fit.value)} - {fit.value.dtype}
+        trips = (
+            fit.array.astype(dtype).astype(fit.array.dtype) for dtype in filter(is_float, types)
+        )
+        return not all(np.array_equal(back, fit.array, equal_nan=True) for back in trips)
+
+    def _copied_from(self, x: Bounded) -> Iterator[Bounded]:
+        """`x`, and each earlier value of which it is a view or a cast."""
+        yield x
+        while (step := self._trace.steps.producers.get(x)) and leaves(step.operands):
+            if step.kind is not Kind.MOVE and step.op != "astype":
+                return
+            yield (x := leaves(step.operands)[0])
 
     def _is_view(self, x: Bounded, of: Mapping[Bounded, Any]) -> bool:
         step = self._trace.steps.producers.get(x)

@@ -100,6 +100,17 @@ def test_scratch_that_looks_like_a_wrong_value_is_cleared_by_right_outputs(is_ma
     assert fault is None if is_made_good else fault.kernel == "k0"
 
 
+@pytest.mark.parametrize("is_rounded", [True, False])
+def test_the_unrounded_sum_of_halves_is_not_their_sum_widened(is_rounded):
+    x = uniform(8, 32).astype("float16")
+    mod = module(lambda x: op.astype(op.cumsum(x, 1), "float32"), x)
+    sums = np.cumsum(x.astype("float32"), 1)
+    result = sums.astype("float16").astype("float32") if is_rounded else sums + 1
+    calls = [Invocation("sum", (0,), (1,)), Invocation("round", (1,), (2,))]
+    seen = Observation(calls, {1: sums, 2: result}, (2,))
+    assert (follow(Trace(mod, [x]), seen).fault is None) == is_rounded
+
+
 @pytest.mark.parametrize(("factor", "is_right"), [(1, True), (1.01, False)])
 def test_the_terms_of_a_saturated_softmax_may_yet_be_divided(factor, is_right):
     x = np.zeros((1, 2, 64), "float32")

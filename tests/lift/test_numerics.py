@@ -268,3 +268,10 @@ def test_a_scattered_mean_wraps_at_64_bits(device):
     mod = module(lambda x: op.scatter_elements(x, relax.const([0, 1]), x, reduction="mean"), x)
     assert enclose(mod, [x]).value.tolist() == [4, 4]
     assert_fused(mod, [x], device=device)
+
+
+def test_a_negative_power_of_an_integer_is_truncated(device):
+    base, exponent = np.array([[2, 1, -1, -1, 0, -2], [-1, -5, -3, -2, -1, 3]], "int32")
+    mod, expected = module(op.power, base, exponent), [0, 1, -1, 1, 0, -8]
+    assert relax_fuse.run(mod, [base, exponent], device=device).tolist() == expected
+    assert enclose(mod, [base, exponent]).value.tolist() == expected

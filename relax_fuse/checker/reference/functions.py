@@ -162,9 +162,12 @@ for _name, _function in FUNCTIONS.items():
 def _power(site: Site, base: Bounded, exponent: Bounded) -> Bounded:
     base, exponent = as_tensors(base, exponent)
     if not is_float(base.dtype):
-        # Wrapping products; a negative exponent has no integer result.
-        result = Bounded.exactly(base.value ** np.maximum(exponent.value, 0), base.dtype)
-        return result.anything_where(base.uncertain | exponent.uncertain | (exponent.value < 0))
+        # Products wrap, and a reciprocal is truncated, as in PyTorch.
+        b, n = base.value, exponent.value
+        powers = np.where(n < 0, b ** (n & 1) * (np.abs(b) == 1), b ** np.maximum(n, 0))
+        return Bounded.exactly(powers, base.dtype).anything_where(
+            base.uncertain | exponent.uncertain
+        )
     # np.power takes a square root for an exponent of 0.5, which differs at -0 and minus infinity.
     result = with_extreme(at_corners(np.float_power, base, exponent), base, 0, 0)
     pole = spans_zero(base) & (exponent.lo < 0)
