@@ -192,7 +192,8 @@ class _Follower:
             values = {fit.value: None} | {match.value: None for match in held if match.fits}
             distinct = [x for x in values if not self._is_view(x, values)]
             known = Reading.merged(fit.context).known
-            groups = [distinct, *([x] for x in distinct)] if len(distinct) > 1 else []
+            groups = [distinct] if any(x is not fit.value for x in distinct) else []
+            groups += [[x] for x in distinct] if len(distinct) > 1 else []
             is_vague = any(match.is_vague for match in held)
             may_be_scratch = is_vague or self._is_saturated(fit) or self._is_unrounded(fit)
             groups += [[]] if may_be_scratch else []

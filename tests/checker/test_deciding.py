@@ -100,15 +100,48 @@ def test_scratch_that_looks_like_a_wrong_value_is_cleared_by_right_outputs(is_ma
     assert fault is None if is_made_good else fault.kernel == "k0"
 
 
-@pytest.mark.parametrize("is_rounded", [True, False])
-def test_the_unrounded_sum_of_halves_is_not_their_sum_widened(is_rounded):
-    x = uniform(8, 32).astype("float16")
-    mod = module(lambda x: op.astype(op.cumsum(x, 1), "float32"), x)
-    sums = np.cumsum(x.astype("float32"), 1)
-    result = sums.astype("float16").astype("float32") if is_rounded else sums + 1
-    calls = [Invocation("sum", (0,), (1,)), Invocation("round", (1,), (2,))]
-    seen = Observation(calls, {1: sums, 2: result}, (2,))
-    assert (follow(Trace(mod, [x]), seen).fault is None) == is_rounded
+def test_the_unrounded_sum_of_halves_is_not_their_sum_widened(device):
+    def build(x, ids, rows):
+        return op.astype(op.scatter_nd(x, ids, rows, reduction="add"), "float32")
+
+    x, rows = (uniform(n, 12, seed=n).astype("bfloat16") for n in (16, 5))
+    inputs = [x, np.array([[4], [8], [15], [0], [8]]), rows]
+    assert check(module(build, *inputs), inputs, device=device, quiet=True, isolate=False).ok
+
+
+def test_a_tensor_that_is_returned_as_a_view_stands_for_its_source_too():
+    def build(x, y):
+        difference = bind(op.negative(x) - y)
+        return difference, op.permute_dims(difference)
+
+    # The first kernel's copy of y may pass for the negative of x.
+    zero = np.zeros(1, "float32")
+    calls = [Invocation("k0", (0, 1), (2,)), Invocation("k1", (0, 2), (3,))]
+    seen = Observation(
+        [*calls, Invocation("k2", (3,), (4,))], {2: zero, 3: -zero, 4: -zero}, (4, 3)
+    )
+    assert follow(Trace(module(build, zero, zero), [zero, zero]), seen).fault is None
+
+
+def test_a_nan_that_may_be_a_number_need_not_spoil_its_softmax():
+    x = np.array([[np.nan, 1, -2]], "float32")
+    expected = enclose(module(lambda x: op.nn.softmax(op.sign(x)), x), [x])
+    terms = np.exp(np.array([[0, 1, -1]], "float32"))
+    assert all(output.ok for output in compare(terms / terms.sum(), expected))
+
+
+@pytest.mark.parametrize(("error", "is_right"), [(4e-6, True), (2e-5, False)])
+def test_the_peak_of_capped_scores_errs_by_a_few_ulp_of_the_cap(error, is_right):
+    def build(scores, v):
+        capped = bind(op.tanh(scores / c(30.0)) * c(30.0))
+        peak = bind(op.max(capped, 1, True))
+        return peak, op.matmul(op.astype(op.exp(capped - peak), "float16"), v)
+
+    inputs = [uniform(4, 16), uniform(16, 8).astype("float16")]
+    peak, mixed = (x.numpy() for x in enclose(mod := module(build, *inputs), inputs))
+    stored = {2: peak + np.float32(error), 3: mixed}
+    seen = Observation([Invocation("attention", (0, 1), (2, 3))], stored, (2, 3))
+    assert (follow(Trace(mod, inputs), seen).fault is None) == is_right
 
 
 @pytest.mark.parametrize(("factor", "is_right"), [(1, True), (1.01, False)])

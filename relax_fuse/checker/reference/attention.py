@@ -1,5 +1,6 @@
 """Attention: the op, and the roundings that move when its steps are one kernel."""
 
+import itertools
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -16,6 +17,9 @@ from .steps import Perform, Step, inner_step
 from .trees import leaves
 
 ATTENTION_OPS = ("nn.attention", "nn.attention_bias")
+#: Within attention's kernel, the error of a tanh that caps a score: 2 float32 ulp of its range.
+CAP_ERROR = 2.0**-22
+_MOST_STEPS_TO_WEIGHTS = 32
 
 
 def _product(a: Bounded, b: Bounded) -> Bounded:
@@ -149,3 +153,18 @@ def moved_roundings(
             moved += [*back(path[0].operands[0], ("subtract",)), *sums, *late]
         moved += path
     return {x for each in moved for x in leaves(each.result)}
+
+
+def caps_scores(step: Step, readers: Mapping[Bounded, list[Step]]) -> bool:
+    """Whether it is a float32 tanh whose exponentials weigh a product of halves."""
+    if step.op != "tanh" or step.prim_func is not None or step.result.dtype != "float32":
+        return False
+    reached = [(step.result, False)]
+    for x, is_weight in itertools.islice(reached, _MOST_STEPS_TO_WEIGHTS):
+        for reader in readers.get(x, ()):
+            if reader.op not in ("matmul", "einsum"):
+                results = (y for y in leaves(reader.result) if y.value.size == x.value.size)
+                reached += [(y, is_weight or reader.op in ("exp", "nn.softmax")) for y in results]
+            elif is_weight and x.dtype in ("float16", "bfloat16"):
+                return True
+    return False

@@ -29,7 +29,9 @@ def shifted(x: Bounded, axis: int) -> Bounded:
     """x - max(x). Softmax does not depend on the shift, so its bounds need not either."""
     peak = Bounded.exactly(np.max(x.value, axis, keepdims=True, initial=-np.inf), x.dtype)
     slack = x.radius.max(axis, keepdims=True, initial=0) * epsilon(x.dtype)
-    return step(subtract(x, peak)).widened(np.where(np.isfinite(slack), slack, 0.0))
+    below = step(subtract(x, peak)).widened(np.where(np.isfinite(slack), slack, 0.0))
+    # A NaN or an infinity that may as well be a number need not spoil its row.
+    return below.anything_where((x.unbounded & ~np.isfinite(x.value)).any(axis, keepdims=True))
 
 
 def exponentials(x: Bounded, axis: int) -> Bounded:
