@@ -110,17 +110,18 @@ def test_the_unrounded_sum_of_halves_is_not_their_sum_widened(device):
 
 
 def test_a_tensor_that_is_returned_as_a_view_stands_for_its_source_too():
-    def build(x, y):
-        difference = bind(op.negative(x) - y)
-        return difference, op.permute_dims(difference)
+    def build(x, i, j):
+        difference = op.negative(op.take(x, i, 0)) - op.take(x, j, 0)
+        new = bind(op.scatter_nd(x, c([[1]]), difference))
+        return new, op.permute_dims(new)
 
-    # The first kernel's copy of y may pass for the negative of x.
-    zero = np.zeros(1, "float32")
-    calls = [Invocation("k0", (0, 1), (2,)), Invocation("k1", (0, 2), (3,))]
-    seen = Observation(
-        [*calls, Invocation("k2", (3,), (4,))], {2: zero, 3: -zero, 4: -zero}, (4, 3)
-    )
-    assert follow(Trace(module(build, zero, zero), [zero, zero]), seen).fault is None
+    # The second zero passes for the negative of the first, from which the difference would be +0.
+    inputs = [np.array([0, 0, 1.5], "float32"), np.array([0]), np.array([1])]
+    zero, new = np.zeros(1, "float32"), np.array([0, -0.0, 1.5], "float32")
+    calls = [("takes", (0, 1, 2), (3, 4)), ("scatter", (0, 3, 4), (5,)), ("copy", (5,), (6,))]
+    stored = {3: zero, 4: zero, 5: new, 6: new}
+    seen = Observation([Invocation(*call) for call in calls], stored, (6, 5))
+    assert follow(Trace(module(build, *inputs), inputs), seen).fault is None
 
 
 def test_a_nan_that_may_be_a_number_need_not_spoil_its_softmax():
@@ -138,7 +139,8 @@ def test_the_peak_of_capped_scores_errs_by_a_few_ulp_of_the_cap(error, is_right)
         return peak, op.matmul(op.astype(op.exp(capped - peak), "float16"), v)
 
     inputs = [uniform(4, 16), uniform(16, 8).astype("float16")]
-    peak, mixed = (x.numpy() for x in enclose(mod := module(build, *inputs), inputs))
+    mod = module(build, *inputs)
+    peak, mixed = (x.numpy() for x in enclose(mod, inputs))
     stored = {2: peak + np.float32(error), 3: mixed}
     seen = Observation([Invocation("attention", (0, 1), (2, 3))], stored, (2, 3))
     assert (follow(Trace(mod, inputs), seen).fault is None) == is_right
