@@ -47,6 +47,8 @@ class Tensor:
     contents: np.ndarray | None = None
     #: The tensor whose storage this one takes, and whose elements it keeps where none is stored.
     overwrites: Tensor | None = None
+    #: With `overwrites`: several entries may name one element, though only the last is stored.
+    has_rivals: bool = False
     #: The tensor of the graph that this one holds, and the axis of it that has been moved last.
     rearranges: tuple[Tensor, int] | None = None
 

@@ -39,10 +39,12 @@ class Store:
         return self.offset.free | self.mask.free
 
 
-def are_own_elements(loads: Sequence[Load], stored: Sequence[Index]) -> bool:
+def are_own_elements(loads: Sequence[Load], stored: Sequence[tuple[Tensor, Index]]) -> bool:
     """Whether each of `loads` is at one of the offsets `stored`, none of which can repeat."""
-    may_repeat = any(index.free for index in find(Lookup, stored))
-    return all(use.offset in stored and not may_repeat for use in loads)
+    offsets = [offset for _, offset in stored]
+    # A lookup may have been folded away, as one into an axis of one element is.
+    may_repeat = any(x.has_rivals for x, _ in stored) or any(x.free for x in find(Lookup, offsets))
+    return all(use.offset in offsets and not may_repeat for use in loads)
 
 
 class Draft(Protocol):
@@ -163,7 +165,7 @@ class Kernel:
     def can_update(self, old: Tensor) -> bool:
         """Whether what it loads of `old` matters only to the thread that overwrites it."""
         loads = [use for use in self.loads if use.tensor is old]
-        stored = [store.offset for store in self.stores if store.tensor.overwrites is old]
+        stored = [(x.tensor, x.offset) for x in self.stores if x.tensor.overwrites is old]
         # Along its columns, a row's threads share out a reduction as they do the stores.
         shared = [x for x in loads if not any(axis.role is Role.COLUMN for axis in x.free)]
         spread = [s.value for s in self.stores if any(axis.role is Role.COLUMN for axis in s.free)]

@@ -92,7 +92,8 @@ class Overwrites:
         loads = find(Load, map(stage.at, group.uses[stage.tensor]))
         return group.kind.may_update and all(
             are_own_elements(
-                [x for x in loads if x.tensor is base], [w.offset for w in writes if w.base is base]
+                [x for x in loads if x.tensor is base],
+                [(w.target, w.offset) for w in writes if w.base is base],
             )
             for base in {write.base for write in writes}
         )

@@ -124,8 +124,8 @@ class _Versions:
             if 2 * size(update.axes).lo > update.base.size.hi:
                 return None  # One pass over the whole is cheaper than so many totals.
             update, totalling = self._totalled(stage, update, update.combine)
-        version = self._next_version(root, stage)
         wins, helpers = self._collisions.winners(update, stage.ops[0])
+        version = self._next_version(root, stage, has_rivals=wins is not TRUE)
         pairs = list(zip(stage.indices, update.place, strict=True))
         offset = substitute(view.offset, {axis: index for axis, index in pairs if axis is not ZERO})
         # An axis of one element, or of a view that has only one, adds nothing to the offset.
@@ -171,8 +171,10 @@ class _Versions:
         combining = Stage(version, loop_indices(version.shape), body, stage.ops)
         return [combining, _viewing(stage, version, view)]
 
-    def _next_version(self, root: Tensor, stage: Stage) -> Tensor:
-        version = Tensor(stage.tensor.name, root.shape, root.dtype, overwrites=root)
+    def _next_version(self, root: Tensor, stage: Stage, has_rivals: bool = False) -> Tensor:
+        version = Tensor(
+            stage.tensor.name, root.shape, root.dtype, overwrites=root, has_rivals=has_rivals
+        )
         if param := self._open.pop(root, None):
             self._open[version], self._latest[param] = param, version
             self._state.add(version)

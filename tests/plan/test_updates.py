@@ -226,6 +226,16 @@ def test_old_rows_are_read_first_and_new_ones_afterwards(device):
     assert_runs(mod, inputs, device, 1e-6)
 
 
+@pytest.mark.parametrize("count", [2, 64])
+def test_entries_that_share_the_one_place_all_read_its_old_value(device, count):
+    def graph(cache, at):
+        old = op.take(cache, relax.const([0] * count, "int64"), 2)
+        return put(cache, op.clip(at, 0, 0), op.negative(old), 2)
+
+    inputs = [uniform(3, 1, 1).astype("float16"), np.zeros(count, "int64")]
+    assert_runs(updating(graph, *inputs), inputs, device, out_of_range="clamp")
+
+
 @pytest.mark.parametrize("pipeline", ["fused", "unfused"])
 def test_what_cannot_be_written_in_place_is_copied(device, pipeline):
     def graph(a, b, c, d, e, rows):
