@@ -35,17 +35,20 @@ def test_a_right_transformer_passes(layers, dtype, device):
 @pytest.mark.parametrize(("layers", "dtype"), DEPTHS)
 def test_a_fault_in_a_middle_layer_is_found_there(layers, dtype, fault, device):
     mod, (name, change), layer = transformer(layers, dtype), FAULTS[fault], layers // 2
-    result = checked(mod, device, pipeline=planted(name, change, layer), aim=0)
+    # Within a kernel that holds a norm and a product, 2% can hide in bfloat16's bounds.
+    aim = (fault, dtype) == ("scale_1.02", "bfloat16")
+    result = checked(mod, device, pipeline=planted(name, change, layer), aim=int(aim))
     (finding,) = result.findings
     assert (finding.program, finding.kind) == ("custom", "mismatch")
     assert finding.in_pass.startswith("Planted")
-    # The value that is named lies between the fault and the product that follows it.
+    # The value that is named lies between the fault and the next product with a weight.
     bindings = mod["main"].body.blocks[0].bindings
     ops = [binding.value.op.name for binding in bindings[:-1]]
     changed = "relax.tril" if name == "tril" else "relax.nn.gelu"
     start = [at for at, each in enumerate(ops) if each == changed][layer] - (name == "biased")
-    end = ops.index("relax.matmul", start) + (2 if name == "tril" else -1)
-    assert finding.culprit.variable in [binding.var.name for binding in bindings[start : end + 1]]
+    products = [at for at in range(start, len(ops)) if ops[at] == "relax.matmul"]
+    end = products[2 if name == "tril" else 0]
+    assert finding.culprit.variable in [binding.var.name for binding in bindings[start:end]]
 
 
 def test_a_wrong_tensor_is_not_made_right_by_a_kernel_that_leaves_it_as_it_is(device):

@@ -91,7 +91,9 @@ def variant(dtype: str, name: str, batch: int, heads: int, length: int, width: i
     shape, rules = (batch, heads, length, width), _variant(name, length)
     inputs, tables = _operands(dtype, shape, shape), _tables(heads, length)
 
-    in_torch_on = functools.cache(functools.partial(_torch_library, tables))
+    @functools.cache
+    def in_torch_on(device: Any) -> _Library:
+        return _torch_library(tables, device)
 
     def in_relax(q: relax.Var, k: relax.Var, v: relax.Var) -> relax.Expr:
         head, i, j = _places(heads, length, length)
