@@ -149,6 +149,7 @@ class TestMeasuring:
             # PyTorch traces its grouped GEMM in bfloat16 only.
             dtype = "bfloat16" if name in workloads.SUITES["moe"] else "float16"
             workload = workloads.get(name, dtype, tiny=True)
+            torch.compiler.reset()
             traced = torch.compile(workload.torch_function, backend="eager", fullgraph=True)
             results = measure_workload(HostCard(), workload, {name: contenders.in_torch(traced)}, 2)
             assert (results[name].error, results[name].correct) == (None, True)
