@@ -23,6 +23,8 @@ def sample(extents: tuple[int, ...], budget: int) -> tuple[np.ndarray, bool]:
     """
     counts = [max(extent, 0) for extent in extents]
     if math.prod(counts) <= budget:
+        # Beside an empty axis, another may be too long to count along.
+        counts = counts if all(counts) else [0] * len(counts)
         return np.indices(counts).reshape(len(counts), math.prod(counts)), True
     while math.prod(counts) > budget:
         widest = counts.index(max(counts))
