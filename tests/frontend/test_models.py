@@ -188,11 +188,12 @@ def test_pretrained_distilgpt2_predicts_what_pytorch_does(device):
             self.network = network
 
         def forward(self, ids):
-            return self.network(ids, use_cache=False, logits_to_keep=1).logits
+            return self.network(ids, use_cache=False).logits
 
     logits = run(from_torch(NextToken(), (ids,)), [ids.numpy()], device=device)
+    # A row's error is mostly one shift of all its logits, so a single row would be a lottery.
     assert_as_accurate_as_pytorch(logits, NextToken(), ids)
-    assert tokenizer.decode(logits.argmax()) == " five"
+    assert tokenizer.decode(logits[0, -1].argmax()) == " five"
 
 
 @pytest.mark.slow

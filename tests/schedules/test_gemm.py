@@ -400,4 +400,6 @@ def test_a_split_gated_pair_of_a_batch(device, batch, depth):
         return nn.relu(op.matmul(x, gate)) * op.matmul(x, up)
 
     mod = module(build, f16(batch, 2, depth), f16(batch, depth, 8), f16(batch, depth, 8))
-    assert len(assert_fused(mod, kernels=["gemm"], device=device).kernels[0].schedules) == 2
+    schedules = assert_fused(mod, kernels=["gemm"], device=device).kernels[0].schedules
+    # Its slices are added up by a second launch, or else within a cluster.
+    assert len(schedules) == 2 if batch == 3 else "k in 2 slices" in schedules[0]

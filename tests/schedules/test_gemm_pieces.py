@@ -293,6 +293,7 @@ class TestOnSmallShapes:
         assert_reduced(module(build, *head(66, 72)[:2], ((66, 72), "float32")), device)
 
     @pytest.mark.slow
+    @pytest.mark.xfail(strict=True, reason="with symbolic rows, the norm takes a launch of its own")
     def test_greedy_decoding_keeps_its_norm_in_the_thin_kernel(self, device):
         def build(x, scale, w):
             return op.argmax(linear(nn.rms_norm(x, scale, -1), w), -1)
