@@ -13,6 +13,7 @@ from tvm import relax, tirx
 
 from relax_fuse.bridge.sizes import spell_extent
 from relax_fuse.errors import UsageError
+from relax_fuse.lower.kernel_calls import refusing
 
 from .extents import is_provable, symbols_in, wide
 
@@ -99,9 +100,7 @@ def with_limits(mod: tvm.IRModule, limits: Sequence[Limit | Condition]) -> tvm.I
 
 def _raising(name: str, message: str) -> tirx.PrimFunc:
     """TVM's `assert_op` is Python, which a library that runs on the runtime alone lacks."""
-    kind, text = tvm.ir.StringImm("ValueError"), tvm.ir.StringImm(message)
-    # The constructor takes its condition first, whatever its signature says.
-    body = tirx.AssertStmt(tirx.const(False), kind, [text])
+    body = refusing(tirx.const(False), message)
     attrs = {"global_symbol": name, "tirx.is_host_func": True, "tirx.is_scheduled": True}
     return tirx.PrimFunc([tirx.Var("size", "int64")], body).with_attr(attrs)
 

@@ -61,6 +61,7 @@ def tensor_type(tensor: Tensor) -> relax.TensorType:
 
 
 def refusing(unless: Any, message: str) -> tirx.AssertStmt:
+    # The constructor takes its condition first, whatever its signature says.
     return tirx.AssertStmt(unless, tvm.ir.StringImm("ValueError"), [tvm.ir.StringImm(message)])
 
 
