@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from relax_fuse.errors import UsageError
-from relax_fuse.target.hardware import default_sm_count
 
 from .execution import Event, Job, Outcome, Run, RunFailure, events, outcome_of
 from .workers import Worker, WorkerDied, reply_at_once
@@ -46,7 +45,6 @@ def _listen(worker: Worker, timeout: float) -> Iterator[Event]:
 
 
 def _in_fork(job: Job, timeout: float) -> Outcome:
-    default_sm_count()  # A fork cannot ask the GPU.
     worker = Worker(lambda _: _answer(job))
     try:
         worker.send(None)

@@ -23,6 +23,7 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection, wait
 from typing import Any, NoReturn, TypeVar
 
+from relax_fuse.target.hardware import default_gpu
 from relax_fuse.threads import fork
 
 from . import parcels
@@ -58,6 +59,7 @@ class Worker:
             self._pid = self._spawn(work, theirs) if fresh else self._fork(work, theirs)
 
     def _fork(self, work: Work, theirs: Connection) -> int:
+        default_gpu()  # The fork cannot ask, and any pass in it may want to know.
         _flush_output()
         with warnings.catch_warnings():
             # The other threads are BLAS's, which prepares itself for a fork.

@@ -22,10 +22,20 @@ _H100, _H100_SM_COUNT = "nvidia/nvidia-h100", 132
 _ARCH_OF_NO_GPU = "sm_50"
 
 
-def default_target() -> Target:
-    """The GPU present, else an H100."""
+@functools.cache
+def default_gpu() -> tuple[Target, int]:
+    """The target and the SM count of the GPU present, else an H100's.
+
+    They are remembered, as a fork of a process that has used CUDA cannot ask it.
+    """
     gpu = tvm.cuda(0)
-    return Target.from_device(gpu) if gpu.exist else Target(_H100)
+    if not gpu.exist:
+        return Target(_H100), _H100_SM_COUNT
+    return Target.from_device(gpu), int(gpu.multi_processor_count)
+
+
+def default_target() -> Target:
+    return default_gpu()[0]
 
 
 def with_arch(target: Target, arch: str) -> Target:
@@ -46,13 +56,6 @@ def with_default_arch(target: Target) -> Target:
     return Target({**default.export(), **target.export(), "arch": default.attrs["arch"]})
 
 
-@functools.cache
-def default_sm_count() -> int:
-    """That of the GPU present, else an H100's. It is remembered, as a fork cannot ask CUDA."""
-    device = tvm.cuda(0)
-    return int(device.multi_processor_count) if device.exist else _H100_SM_COUNT
-
-
 @dataclass(frozen=True)
 class Hardware:
     arch: int
@@ -67,7 +70,7 @@ class Hardware:
         if not (arch := re.fullmatch(r"sm_(\d{2,})[af]?", name)):
             raise ValueError(f"{name} is not an architecture, such as sm_80 or sm_90a")
         warp_size = int(target.attrs["thread_warp_size"])
-        return cls(int(arch[1]), warp_size, sm_count or default_sm_count())
+        return cls(int(arch[1]), warp_size, sm_count or default_gpu()[1])
 
     @property
     def shared_bytes(self) -> int:

@@ -36,8 +36,7 @@ def as_pass(transform):
 
 def compiling(other):
     """A pipeline that compiles `other` in place of the module that it is given."""
-    target = resolve_target(None)  # not in the pass: it runs in a fork, which cannot ask the GPU
-    return as_pass(lambda _: get_pipeline(target, fuse=False)(other))
+    return as_pass(lambda _: get_pipeline(None, fuse=False)(other))
 
 
 def only_finding(mod, pipeline, device="emulator", **options):

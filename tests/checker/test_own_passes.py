@@ -15,6 +15,7 @@ from tvm import relax, tirx
 from tvm.relax import op, transform
 from tvm.relax.backend.cuda import pipeline as stock
 from tvm.s_tir import dlight
+from tvm.target import Target
 
 from relax_fuse import check, explain, get_pipeline, run
 from relax_fuse.checker.blame import first_wrong_pass
@@ -26,6 +27,7 @@ from relax_fuse.frontend.files import load_module
 from relax_fuse.runner.own_passes import lasting_name, own_passes
 from relax_fuse.runner.pass_trace import PassPath, PassTrace
 from relax_fuse.runner.pipelines import Finish, resolve_pipeline
+from relax_fuse.target.hardware import default_gpu
 from relax_fuse.target.options import resolve_target
 from relax_fuse.testing import assert_fused
 
@@ -253,12 +255,42 @@ def test_a_reduced_script_runs_from_any_folder(tmp_path, monkeypatch, capsys):
 @pytest.mark.slow
 def test_a_pass_object_is_found_again_or_asked_for(tmp_path, monkeypatch, capsys):
     assert lasting_name(COMMUTE) == ("test_own_passes:COMMUTE", Path(__file__).parent)
+    # TVM itself may be in any folder of the path, as after `pip install --target`.
+    (home := tmp_path / "site-packages/tvm/relax/transform").mkdir(parents=True)
+    (home / "__init__.py").touch()
+    monkeypatch.setattr(transform, "__file__", str(home / "__init__.py"))
     assert lasting_name("tvm.relax.transform:FuseOps") == ("tvm.relax.transform:FuseOps", None)
     script = tmp_path / "small.py"
     failure = reduce(MOD, pipeline=Commute(), device="emulator", output=script, seconds=0)
     assert failure.finding.in_pass == "Commute, at step 1"
     assert run_script(script, monkeypatch) == 2
     assert "Name the pass under test" in capsys.readouterr().out
+
+
+@pytest.fixture
+def gpu_that_no_fork_can_ask(monkeypatch):
+    owner = os.getpid()
+
+    class Gpu:
+        exist = True
+
+        @property
+        def multi_processor_count(self):
+            if os.getpid() != owner:
+                raise RuntimeError("CUDA: initialization error")
+            return 132
+
+    monkeypatch.setattr(tvm, "cuda", lambda *_: Gpu())
+    monkeypatch.setattr(Target, "from_device", lambda gpu: gpu.multi_processor_count and TARGET)
+    default_gpu.cache_clear()
+    yield
+    default_gpu.cache_clear()
+
+
+@pytest.mark.usefixtures("gpu_that_no_fork_can_ask")
+@pytest.mark.parametrize("target", [None, TARGET], ids=["default", "given"])
+def test_a_pass_in_a_fork_may_ask_for_the_gpu_present(target):
+    assert checked(lambda mod: get_pipeline(None)(mod), isolate=True, target=target, aim=0).ok
 
 
 def test_explain_takes_a_pipeline(tmp_path, capsys):

@@ -115,7 +115,7 @@ def movements():
     yield case("Unique", floats([2, np.nan, -1], [2, 0, np.nan]), outputs=4)
     yield case("Trilu", [x, np.array(1)])
     yield case("EyeLike", x, k=-1, dtype=onnx.TensorProto.INT32)
-    yield case("Pad", x, ints(-1, 2, 2, -1), mode="wrap")
+    yield case("Pad", x, ints(1, 2, 2, 0), mode="wrap")
     yield case("SpaceToDepth", normal(2, 2, 4, 2), blocksize=2)
     yield case("ReverseSequence", [normal(3, 4, 2), ints(4, 1, 2)], batch_axis=0, time_axis=1)
     yield case("Gather", [x, ints([-4, 3], [0, -1])], axis=-1)
@@ -190,3 +190,12 @@ def test_an_op_gives_what_onnx_does(op, opset, data, settings, outputs, attrs):
         for actual, exact in zip(results if outputs > 1 else [results], expected, strict=True):
             tolerances = (rtol, atol) if exact.dtype.kind == "f" else (0, 0)
             np.testing.assert_allclose(actual, exact, *tolerances, err_msg=form, strict=True)
+
+
+@pytest.mark.parametrize("form", ["static", "symbolic", "constant"])
+def test_negative_pads_crop_before_the_others_wrap(form):
+    """ONNX's reference refuses them before its release 1.24."""
+    x = np.arange(12, dtype="float32").reshape(3, 4)
+    model, feeds = model_of("Pad", 21, [x], [ints(-1, 2, 2, -1)], 1, {"mode": "wrap"}, form)
+    actual = evaluate(from_onnx(model), list(feeds.values()))
+    np.testing.assert_array_equal(actual, np.pad(x[1:, :-1], [(0, 2), (2, 0)], "wrap"), strict=True)
