@@ -65,3 +65,20 @@ SERVED = {
     for is_int4 in (False, True)
     for function in ("prefill", "decode", "batch_decode")
 }
+
+
+@dataclass(frozen=True)
+class Trained:
+    """With a `rank`, a frozen Llama with adapters of that rank. With none, a whole GPT."""
+
+    sizes: Decoder
+    rank: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.sizes} rank={self.rank}" if self.rank else str(self.sizes)
+
+
+TRAINED = {
+    "train_lora": Trained(Decoder(1, 2, 4096, 14336, 32000, length=2048), rank=16),
+    "train_gpt": Trained(Decoder(8, 4, 768, 3072, 50304, heads=12, kv_heads=12, length=1024)),
+}

@@ -17,7 +17,7 @@ from relax_fuse.target.hardware import with_arch
 from relax_fuse.target.options import resolve_target
 
 from . import contenders, workloads
-from .decoders import DECODERS, SERVED
+from .decoders import DECODERS, SERVED, TRAINED
 from .decoding import measure_decoder
 from .files import measure_file
 from .measure import describe_error, measure_workload
@@ -25,6 +25,7 @@ from .models import BENCHMARKS
 from .results import Row, Run
 from .serving import measure_served
 from .timing import Card, copy_bandwidth
+from .training import measure_training
 from .whole_models import measure_model
 
 
@@ -93,6 +94,9 @@ def run_job(card: Card, job: Job) -> Row:
         if served := SERVED.get(job.name):
             row.dtype = "float16"
             row.results = measure_served(card, served, job.contenders, target, job.rounds)
+            return row
+        if trained := TRAINED.get(job.name):
+            row.results = measure_training(card, trained, job.dtype, job.contenders, job.rounds)
             return row
         if job.name in BENCHMARKS:
             row.results = measure_model(

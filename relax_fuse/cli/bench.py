@@ -11,7 +11,7 @@ from pathlib import Path
 from tvm import relax
 
 from relax_fuse.bench import collectives, compile_time, workloads
-from relax_fuse.bench.decoders import DECODERS, SERVED
+from relax_fuse.bench.decoders import DECODERS, SERVED, TRAINED
 from relax_fuse.bench.models import BENCHMARKS
 from relax_fuse.bench.plot import check_can_plot, plot
 from relax_fuse.bench.results import OURS, describe
@@ -40,6 +40,7 @@ _MODEL_SUITES: dict[str, Mapping[str, object]] = {
     "models": BENCHMARKS,
     "decode": DECODERS,
     "paged": SERVED,
+    "training": TRAINED,
 }
 _MODELS = {name: sizes for suite in _MODEL_SUITES.values() for name, sizes in suite.items()}
 

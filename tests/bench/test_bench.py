@@ -28,6 +28,7 @@ from relax_fuse.bench import (  # noqa: E402
     models,
     streams,
     timing,
+    training,
     whole_models,
     workloads,
 )
@@ -62,6 +63,13 @@ def on_host(monkeypatch):
     monkeypatch.setattr(jobs, "copy_bandwidth", lambda card: timing.copy_bandwidth(card, 1 << 16))
     for name, case in workloads.CASES.items():
         monkeypatch.setitem(workloads.CASES, name, dataclasses.replace(case, full=case.tiny))
+
+
+TINY_DECODER = decoders.Decoder(2, 1, 64, 96, 50, heads=4, kv_heads=2, length=16)
+TINY_TRAINED = {
+    "train_lora": decoders.Trained(TINY_DECODER, rank=8),
+    "train_gpt": decoders.Trained(TINY_DECODER),
+}
 
 
 class ScriptedCard(HostCard):
@@ -173,6 +181,25 @@ class TestMeasuring:
         assert results.pop("right").correct
         assert results.pop("raises") == Result(error="ZeroDivisionError: division by zero")
         assert all(result.correct is False and result.microseconds for result in results.values())
+
+    @pytest.mark.parametrize("name", TINY_TRAINED)
+    @pytest.mark.parametrize("at", [None, 0, -1])
+    def test_one_wrong_loss_or_gradient_makes_a_step_wrong(self, name, at, monkeypatch):
+        def skewed(model, **_):
+            def forward(*inputs):
+                losses = model(*inputs)
+                learnt = [x for x in model.parameters() if x.requires_grad]
+                if at is None:
+                    return losses + 0.1
+                weight = learnt[at]
+                return losses + (weight - weight.detach()).sum() * 0.01
+
+            return forward
+
+        monkeypatch.setattr(torch, "compile", skewed)
+        names = ["fused", "eager", "stock"]
+        results = training.measure_training(HostCard(), TINY_TRAINED[name], "float16", names, 2)
+        assert {n: r.correct for n, r in results.items()} == {"fused": False, "eager": True}
 
     def test_stock_gets_the_target_on_which_it_uses_tensor_cores(self):
         class Spy(HostCard):
@@ -315,6 +342,16 @@ class TestCommand:
         assert (status, ours["correct"]) == (0, True) and ours["wall_microseconds"] > 0
         matrices = [x for x in decoding.Step(tiny).parameters() if x.ndim == 2]
         assert row["needed_bytes"] == 2 * (sum(x.numel() for x in matrices) + 2 * 2 * 2 * 21 * 16)
+
+    @pytest.mark.usefixtures("on_host")
+    @pytest.mark.slow
+    def test_steps_of_training(self, bench, monkeypatch):
+        for name, tiny in TINY_TRAINED.items():
+            monkeypatch.setitem(decoders.TRAINED, name, tiny)
+        status, document = bench("training", "--peers", "eager", "--rounds", 2)
+        assert (status, [row["workload"] for row in document["rows"]]) == (0, list(TINY_TRAINED))
+        for row in document["rows"]:
+            assert row["results"]["fused"]["correct"] and row["speedup_over"]["eager"] > 0
 
     @pytest.mark.gpu
     @pytest.mark.slow
