@@ -15,6 +15,7 @@ from relax_fuse.checker.observation import Invocation, Observation
 from relax_fuse.checker.reference import Bounded, Trace, enclose
 from relax_fuse.checker.result import NEVER_FINITE, SECOND_TRY
 from relax_fuse.checker.trials import aimed_trials, trials_for
+from relax_fuse.testing import assert_fused
 
 c = relax.const
 X = ((8, 32), "float32")
@@ -144,6 +145,45 @@ def test_the_peak_of_capped_scores_errs_by_a_few_ulp_of_the_cap(error, is_right)
     stored = {2: peak + np.float32(error), 3: mixed}
     seen = Observation([Invocation("attention", (0, 1), (2, 3))], stored, (2, 3))
     assert (follow(Trace(mod, inputs), seen).fault is None) == is_right
+
+
+def total_and_product(scores, bias, v):
+    biased = bind(scores + bias)
+    terms = bind(op.exp(biased - op.max(biased, -1, True)))
+    return op.sum(terms, -1, True), op.matmul(op.astype(terms, str(v.ty.dtype)), v)
+
+
+@pytest.mark.parametrize(
+    ("peak", "dtype", "error", "is_right"),
+    [
+        (600, "float16", 3.5e-5, True),
+        (600, "float16", 4e-5, False),
+        (60, "float16", 1e-5, False),
+        (1e6, "float16", 5e-5, False),
+        (600, "float32", 1e-5, False),
+    ],
+)
+def test_a_total_errs_by_the_rounding_of_its_peak(peak, dtype, error, is_right):
+    bias = np.float32([peak, 0, 0, 0])
+    inputs = [np.zeros((2, 4), "float32"), bias, uniform(4, 8).astype(dtype)]
+    mod = module(total_and_product, *inputs)
+    total, mixed = (x.numpy() for x in enclose(mod, inputs))
+    stored = {3: total + np.float32(error), 4: mixed}
+    seen = Observation([Invocation("attention", (0, 1, 2), (3, 4))], stored, (3, 4))
+    assert (follow(Trace(mod, inputs), seen).fault is None) == is_right
+
+
+def test_attention_that_returns_its_total_under_a_large_bias_passes(device):
+    def build(q, k, bias, v):
+        scores = op.matmul(q, op.permute_dims(k), out_dtype="float32")
+        return total_and_product(scores, bias, v)
+
+    bias = np.zeros((70, 24), "float32")
+    bias[:, 3] = np.linspace(100, 900, 70)
+    k, v = uniform(2, 24, 64).astype("float16")
+    inputs = [np.zeros((70, 64), "float16"), k, bias, v]
+    report = assert_fused(module(build, *inputs), inputs, device=device)
+    assert {kernel.kind for kernel in report.kernels} == {"attention"}
 
 
 @pytest.mark.parametrize(("factor", "is_right"), [(1, True), (1.01, False)])

@@ -1,6 +1,7 @@
 """Attention: the op, and the roundings that move when its steps are one kernel."""
 
 import itertools
+import math
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -9,7 +10,8 @@ import numpy as np
 
 from . import functions
 from .arithmetic import add, divide, multiply
-from .bounds import Bounded, epsilon, is_float, rearrange
+from .bounds import Array, Bounded, epsilon, is_float, rearrange
+from .hidden_keys import Compute
 from .norms import exponentials
 from .reductions import accumulate, step, sum_of_products, total
 from .registry import Kind, Site
@@ -18,7 +20,12 @@ from .trees import leaves
 
 ATTENTION_OPS = ("nn.attention", "nn.attention_bias")
 #: Within attention's kernel, the error of a tanh that caps a score: 2 float32 ulp of its range.
-CAP_ERROR = 2.0**-22
+_CAP_ERROR = 2.0**-22
+#: A running base may lag its row's peak until a term reaches 2^3.
+_LAG = 3 * math.log(2)
+#: A larger base must be subtracted before a score is scaled, as its rounding would grow with it.
+_LARGEST_FOLDED_BASE = 1024 * math.log(2)
+_EXPONENTIALS = ("exp", "nn.softmax")
 _MOST_STEPS_TO_WEIGHTS = 32
 
 
@@ -155,16 +162,55 @@ def moved_roundings(
     return {x for each in moved for x in leaves(each.result)}
 
 
-def caps_scores(step: Step, readers: Mapping[Bounded, list[Step]]) -> bool:
-    """Whether it is a float32 tanh whose exponentials weigh a product of halves."""
-    if step.op != "tanh" or step.prim_func is not None or step.result.dtype != "float32":
+def has_quick_form(step: Step, readers: Mapping[Bounded, list[Step]]) -> bool:
+    """Whether it caps, shifts or normalises float32 scores whose exponentials weigh halves."""
+    if step.op not in _QUICK_FORMS or step.prim_func is not None or step.result.dtype != "float32":
         return False
-    reached = [(step.result, False)]
+    is_shift = any(reader.op == "exp" for reader in readers.get(step.result, ()))
+    return (is_shift or step.op != "subtract") and _weighs_halves(step, readers)
+
+
+def quick_form(step: Step, compute: Compute) -> Compute:
+    """`compute`, with the errors that such a step may have within attention's kernel."""
+    return partial(_QUICK_FORMS[step.op], step, compute)
+
+
+def _weighs_halves(step: Step, readers: Mapping[Bounded, list[Step]]) -> bool:
+    reached = [(step.result, step.op in _EXPONENTIALS)]
     for x, is_weight in itertools.islice(reached, _MOST_STEPS_TO_WEIGHTS):
         for reader in readers.get(x, ()):
             if reader.op not in ("matmul", "einsum"):
                 results = (y for y in leaves(reader.result) if y.value.size == x.value.size)
-                reached += [(y, is_weight or reader.op in ("exp", "nn.softmax")) for y in results]
+                reached += [(y, is_weight or reader.op in _EXPONENTIALS) for y in results]
             elif is_weight and x.dtype in ("float16", "bfloat16"):
                 return True
     return False
+
+
+def _base_error(scores: Array, peaks: Array) -> Array:
+    """What the argument of exp(s - m) may lose, given the sizes of s and of its row's peak m.
+
+    A term is 2^(s L - [b L]) in one multiply-add, where L is log2 e, b is the running base and []
+    rounds to float32. That rounding moves s - b by up to |b| epsilon / 2. It does not cancel in a
+    row's total, nor between terms with different bases. A base is a peak so far, and lags by at
+    most _LAG, so s - _LAG <= b <= m.
+    """
+    bases = np.maximum(scores + _LAG, peaks)
+    return np.minimum(bases, _LARGEST_FOLDED_BASE) * epsilon("float32") / 2
+
+
+def _capping(_: Step, tanh: Compute, operands: tuple[Any, ...]) -> Any:
+    return tanh(operands).widened(_CAP_ERROR)
+
+
+def _shifting(_: Step, subtract: Compute, operands: tuple[Any, ...]) -> Any:
+    return subtract(operands).widened(_base_error(*(x.magnitude for x in operands)))
+
+
+def _normalising(step: Step, softmax: Compute, operands: tuple[Any, ...]) -> Any:
+    (x,) = operands
+    peaks = x.map(lambda v: np.max(v, int(step.attrs.axis), keepdims=True, initial=-np.inf))
+    return softmax((x.widened(_base_error(x.magnitude, peaks.magnitude)),))
+
+
+_QUICK_FORMS = {"tanh": _capping, "subtract": _shifting, "nn.softmax": _normalising}

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .attention import CAP_ERROR, caps_scores, moved_roundings, rounded_anywhere
+from .attention import has_quick_form, moved_roundings, quick_form, rounded_anywhere
 from .bounds import Array, Bounded, epsilon, is_float
 from .collectives import with_all_ranks
 from .hidden_keys import Rule, hiding_rules
@@ -311,8 +311,10 @@ class Replay:
         ):
             self._compounded.update(results)
         is_loose = x in self._rounded_anywhere and step.kind is not Kind.MOVE
-        is_cap = caps_scores(step, self._steps.readers) and not self._is_stored(step.operands[0])
-        is_as_recorded = not (step.is_deferred or is_loose or is_cap or step in self._rules)
+        is_quick = has_quick_form(step, self._steps.readers)
+        if is_quick := is_quick and not self._is_stored(step.operands[0]):
+            demand = replace(demand, compute=quick_form(step, demand.compute))
+        is_as_recorded = not (step.is_deferred or is_loose or is_quick or step in self._rules)
         if is_as_recorded and leaves(operands) == leaves(step.operands):
             outcome = step.result
         else:
@@ -322,7 +324,6 @@ class Replay:
                 raise step.refusal(error) from error
             if is_whole(demand.result) and _shapes(unrounded) != _shapes(step.result):
                 unrounded = step.result  # Later steps were made for the shape that data gave it.
-            unrounded = unrounded.widened(CAP_ERROR) if is_cap else unrounded
             outcome = step.rounded(unrounded, self._steps.contraction)
             outcome = rounded_anywhere(outcome, unrounded) if is_loose else outcome
         if self._rng is not None:
