@@ -6,9 +6,9 @@ import re
 from pathlib import Path
 
 import tvm
-import tvm_ffi
 from tvm.target import Target
 
+from relax_fuse.bridge.walks import collect
 from relax_fuse.target.hardware import Hardware
 
 from . import source
@@ -82,9 +82,10 @@ def _launcher(kernel: tvm.tirx.PrimFunc, hardware: Hardware, asynchronous: bool)
 
 
 def _calls_cuda_source(kernel: tvm.tirx.PrimFunc) -> bool:
-    """Such a kernel must obey CUDA's rules. One that TVM wrote may count on warps in lockstep."""
-    ops: set[str] = set()
-    tvm_ffi.structural_walk(
-        kernel.body, (tvm.ir.Call, lambda call: ops.add(getattr(call.op, "name", "")))
-    )
-    return "tirx.cuda.func_call" in ops
+    """Such a kernel must obey CUDA's rules. One that TVM wrote may count on warps in lockstep.
+
+    A call within an expression, as of our `max`, leaves the kernel TVM's.
+    """
+    statements = (x.value for x in collect(tvm.tirx.Evaluate, kernel.body))
+    calls = (x for x in statements if isinstance(x, tvm.ir.Call))
+    return any(getattr(call.op, "name", "") == "tirx.cuda.func_call" for call in calls)

@@ -7,10 +7,9 @@ from typing import Any
 import tvm
 import tvm_ffi
 from tvm import tirx
-from tvm.backend.cuda.op import cuda_func_call
 
-from relax_fuse.emit.source import common_headers
 from relax_fuse.emit.spelling import string_literal
+from relax_fuse.lower.scalar_calls import scalar_call
 
 
 def with_checked_indices(func: tirx.PrimFunc, name: str, *, trap: bool) -> tirx.PrimFunc:
@@ -49,11 +48,5 @@ def with_checked_indices(func: tirx.PrimFunc, name: str, *, trap: bool) -> tirx.
 def _checked(name: str, index: Any, extent: Any, trap: bool) -> Any:
     function = f"index_{name.encode().hex()}_{int(trap)}"
     call = f"checked_index({string_literal(name)}, index, extent, {str(trap).lower()})"
-    definition = f"RF_INLINE i64 {function}(i64 index, i64 extent) {{ return {call}; }}"
-    return cuda_func_call(
-        f"rf::{function}",
-        index.astype("int64"),
-        extent.astype("int64"),
-        source_code=f"{common_headers()}\nnamespace rf {{\n{definition}\n}}\n",
-        return_type="int64",
-    ).astype(str(index.ty))
+    operands = {"index": index.astype("int64"), "extent": extent.astype("int64")}
+    return scalar_call(function, call, "int64", operands).astype(str(index.ty))

@@ -49,6 +49,18 @@ def test_what_tir_leaves_open_means_what_the_manual_says(name):
     np.testing.assert_array_equal(actual, np.array(expected, actual.dtype))
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn"])
+def test_extremes_and_casts_take_floats_that_a_cpu_lacks(dtype):
+    def element(x):
+        clipped = x + x
+        for _ in range(12):
+            clipped = tirx.min(tirx.max(clipped, tirx.const(0, dtype)), tirx.const(3, dtype))
+        return clipped.astype("float32") + (x + x).astype("int32").astype("float32")
+
+    actual = value_of(in_tir(element), np.array([-1, 0.75, 2, NAN]).astype(dtype))
+    np.testing.assert_array_equal(actual, [-2, 2.5, 7, NAN])
+
+
 def test_no_algebra_is_applied():
     @T.prim_func(private=True, s_tir=True)
     def identities(x: T.Buffer((2,), "float32"), y: T.Buffer((2,), "float32")):

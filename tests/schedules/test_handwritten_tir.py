@@ -8,7 +8,7 @@ import pytest
 import tvm
 from support.graphs import module, uniform
 from support.loop_nests import SIDE, random_nest
-from tvm import relax, te, tirx
+from tvm import relax, s_tir, te, tirx
 from tvm.script import tirx as T
 
 import relax_fuse
@@ -309,6 +309,72 @@ def test_tir_that_is_not_lifted_has_our_arithmetic(device, make, dtype, step, gi
     assert kernel.kind == "tvm"
     np.testing.assert_allclose(y, np.full((4, 8), expected), rtol=np.finfo(dtype).eps)
     assert_fused(calling(func, x), device=device)
+
+
+def extremes(combine, dtype, then=None):
+    x, k = te.placeholder((4, 256), dtype), te.reduce_axis((0, 256))
+    reduce = {tirx.max: te.max, tirx.min: te.min}[combine]
+
+    def row(i):
+        # No number below 1 in size has a bit set, but `popcount` cannot be lifted.
+        return reduce(x[i, k] + tirx.popcount(x[i, k].astype("uint32")).astype(dtype), axis=k)
+
+    y = te.compute((4,), row, "y")
+    return te.create_prim_func([x, then(y) if then else y]).without_attr("global_symbol")
+
+
+def left_to_dlight(combine, dtype):
+    """Its rules take a maximum only if another block reads it."""
+    return extremes(combine, dtype, lambda y: te.compute((4,), lambda i: y[i]))
+
+
+def scheduled(threads):
+    def make(combine, dtype):
+        schedule = s_tir.Schedule(extremes(combine, dtype))
+        i, k = schedule.get_loops(schedule.get_sblock("y"))
+        schedule.bind(i, "blockIdx.x")
+        schedule.bind(schedule.split(k, [None, threads])[1], "threadIdx.x")
+        return schedule.mod["main"].without_attr("global_symbol")
+
+    return make
+
+
+def a_thread_a_row(combine, dtype):
+    schedule = s_tir.Schedule(extremes(combine, dtype))
+    schedule.bind(schedule.get_loops(schedule.get_sblock("y"))[0], "threadIdx.x")
+    return schedule.mod["main"].without_attr("global_symbol")
+
+
+def with_its_own_allreduce(combine, dtype):
+    with tvm.transform.PassContext():
+        mod = tvm.IRModule({"kernel": scheduled(256)(combine, dtype)})
+        return s_tir.transform.LowerCrossThreadReduction()(mod)["kernel"]
+
+
+@pytest.mark.parametrize(
+    ("make", "combine", "dtype"),
+    [
+        (left_to_dlight, tirx.max, "float32"),
+        (left_to_dlight, tirx.min, "float16"),
+        (scheduled(32), tirx.max, "bfloat16"),
+        (scheduled(48), tirx.min, "float32"),
+        (scheduled(256), tirx.max, "float64"),
+        (a_thread_a_row, tirx.max, "float32"),
+        (with_its_own_allreduce, tirx.max, "float16"),
+    ],
+)
+def test_nan_wins_an_extreme_that_is_not_lifted(device, make, combine, dtype):
+    x = uniform(4, 256).astype(dtype)
+    x[0, 0] = x[1, 101] = x[2, 255] = np.nan
+    mod = calling(make(combine, dtype), x)
+    (kernel,) = relax_fuse.explain(mod).kernels
+    assert kernel.kind == "tvm" and not kernel.serial
+    assert make is not left_to_dlight or kernel.schedules[-1].startswith("dlight's")
+    expected = {tirx.max: np.max, tirx.min: np.min}[combine](x.astype("float64"), 1)
+    y = relax_fuse.run(mod, [x], device=device)
+    np.testing.assert_array_equal(y.astype("float64"), expected)
+    if make is not with_its_own_allreduce:  # The reference cannot run threads that cooperate.
+        assert_fused(mod, [x], device=device)
 
 
 @T.prim_func(private=True, s_tir=True)

@@ -30,11 +30,19 @@ def _rewritten(func: tirx.PrimFunc, *rewrites: tuple[type, Callable[[Any], Any]]
 
 def _named(body: Callable[..., Any], *values: Any) -> Any:
     """`body` of `values`, each spelt once. Copies would multiply at each level of nesting."""
+    if any(map(_has_emulated_floats, values)):
+        return body(*values)
     names = [tirx.Var("operand", value.ty) for value in values]
     result = body(*names)
     for name, value in zip(names, values, strict=True):
         result = tirx.Let(name, value, result)
     return result
+
+
+def _has_emulated_floats(value: Any) -> bool:
+    """TVM rewrites these for a CPU, but not within the value of a `Let`."""
+    types = (str(x.ty) for kind in (tirx.Cast, tvm.ir.TensorLoad) for x in collect(kind, value))
+    return any(dtype.startswith(("bfloat", "float8")) for dtype in types)
 
 
 def _scalar_type(expr: Any) -> str:
@@ -145,19 +153,17 @@ def _divided(divide: Any, a: Any, b: Any) -> Any:
     return _named(lambda x: tirx.Select(b == zero, zero, tirx.Select(negates, zero - x, x)), safe)
 
 
-def _is_nan(x: Any) -> Any:
-    return tirx.isnan(x if x.ty.dtype.bits >= 32 else x.astype("float32"))
+def _widened(x: Any) -> Any:
+    return x if x.ty.dtype.bits >= 32 else x.astype("float32")
 
 
 def _extreme(node: Any) -> Any:
-    """A NaN wins. With LLVM that depends on the order of the operands."""
+    """A NaN wins. With TVM's own that depends on the order of the operands."""
     if not is_float(_scalar_type(node)):
         return node
-
-    def chosen(a: Any, b: Any) -> Any:
-        return tirx.Select(tirx.any(_is_nan(a), _is_nan(b)), a + b, type(node)(a, b))
-
-    return _named(chosen, node.a, node.b)
+    name = "llvm.maximum" if isinstance(node, tirx.Max) else "llvm.minimum"
+    a, b = _widened(node.a), _widened(node.b)
+    return tirx.call_llvm_pure_intrin(str(a.ty), name, a, b).astype(node.ty)
 
 
 def _compared(node: tirx.EQ | tirx.NE) -> Any:
@@ -174,7 +180,7 @@ def _cast(node: tirx.Cast) -> Any:
     dtype = _scalar_type(node)
     if not is_float(_scalar_type(node.value)) or is_float(dtype):
         return node
-    wide = node.value if node.value.ty.dtype.bits >= 32 else node.value.astype("float32")
+    wide = _widened(node.value)
     if dtype == "bool":
         return tirx.Not(tirx.EQ(wide, tirx.const(0, wide.ty)))
     least, most = (

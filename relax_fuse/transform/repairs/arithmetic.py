@@ -11,14 +11,13 @@ from typing import Any
 import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
-from tvm.backend.cuda.op import cuda_func_call
 from tvm.ir.transform import Pass
 
 from relax_fuse.bridge.attributes import KIND_ATTRIBUTE
 from relax_fuse.bridge.walks import calls_in, collect
-from relax_fuse.emit.source import common_headers
 from relax_fuse.emit.spelling import c_type
 from relax_fuse.ir import dtypes
+from relax_fuse.lower.scalar_calls import scalar_call
 
 from ..collective_limits import relax_functions
 
@@ -35,10 +34,22 @@ def RepairArithmetic() -> Pass:
         mod = mod.clone()
         for var in dict.fromkeys(callees):
             if isinstance(func := mod[var], tirx.PrimFunc) and KIND_ATTRIBUTE not in func.attrs:
+                func = _with_combiners(func)
                 mod[var] = func.with_body(_repaired(func.body))
         return mod
 
     return tvm.transform.module_pass(transform, opt_level=0, name="relax_fuse.RepairArithmetic")
+
+
+def _with_combiners(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """TVM knows a maximum across threads by the form of its update, so it must see that first."""
+    reducing = [x.body for x in collect(s_tir.SBlock, func.body) if x.init is not None]
+    updates = [store.value for store in collect(tirx.BufferStore, reducing)]
+    if not any(isinstance(x, tirx.Max | tirx.Min) and str(x.ty) in dtypes.FLOATS for x in updates):
+        return func
+    with tvm.transform.PassContext():
+        lowered = s_tir.transform.CanonicalizeLoop()(tvm.IRModule({"kernel": func}))
+        return s_tir.transform.LowerCrossThreadReduction()(lowered)["kernel"]
 
 
 def _repaired(body: Any) -> Any:
@@ -47,25 +58,27 @@ def _repaired(body: Any) -> Any:
     launches += [x for x in collect(tirx.AttrStmt, body) if x.attr_key == "thread_extent"]
     on_device = {*collect(tirx.BufferStore, launches), *collect(tirx.Bind, launches)}
     on_device |= {x.condition for x in collect(tirx.IfThenElse, launches)}
-    # TVM knows a reduction across threads by the form of its update.
-    reducing = [
-        block.body
-        for block in collect(s_tir.SBlock, body)
-        if any(axis.iter_type == axis.CommReduce for axis in block.iter_vars)
-    ]
-    updates = set(collect(tirx.BufferStore, reducing))
 
     def store(node: Any) -> Any:
-        if node in updates and isinstance(node.value, tirx.Max | tirx.Min):
-            value = type(node.value)(_ours(node.value.a), _ours(node.value.b))
-            return tirx.BufferStore(node.buffer, value, node.indices)
         return _ours(node) if node in on_device else node
 
     def choice(node: tirx.IfThenElse) -> tirx.IfThenElse:
         condition = _ours(node.condition) if node.condition in on_device else node.condition
         return tirx.IfThenElse(condition, node.then_case, node.else_case)
 
-    rewrites = [((tirx.BufferStore, tirx.Bind), store), (tirx.IfThenElse, choice)]
+    def scope(node: tirx.AttrStmt) -> tirx.AttrStmt:
+        if node.attr_key != "reduce_scope":
+            return node
+        old = node.node
+        results = [_ours(x) for x in old.result]
+        combiner = type(old)(old.lhs, old.rhs, results, old.identity_element)
+        return tirx.AttrStmt(combiner, node.attr_key, node.value, node.body)
+
+    rewrites = [
+        ((tirx.BufferStore, tirx.Bind), store),
+        (tirx.IfThenElse, choice),
+        (tirx.AttrStmt, scope),
+    ]
     return tvm_ffi.structural_map(body, rewrites)
 
 
@@ -92,13 +105,6 @@ def _ours(root: Any) -> Any:
 def _applied(function: str, dtype: str, *operands: Any) -> Any:
     """A function of cuda/scalar.cuh, of operands that have one type."""
     given, result = dtypes.widened(str(operands[0].ty)), dtypes.widened(dtype)
-    name, names = f"{function.partition('<')[0]}_{given}_{result}", "ab"[: len(operands)]
-    parameters = ", ".join(f"{c_type(given)} {x}" for x in names)
-    body = f"return {function}({', '.join(names)});"
-    definition = f"RF_INLINE {c_type(result)} {name}({parameters}) {{ {body} }}"
-    return cuda_func_call(
-        f"rf::{name}",
-        *(operand.astype(given) for operand in operands),
-        source_code=f"{common_headers()}\nnamespace rf {{\n{definition}\n}}\n",
-        return_type=result,
-    ).astype(dtype)
+    name = f"{function.partition('<')[0]}_{given}_{result}"
+    named = {each: x.astype(given) for each, x in zip("ab", operands, strict=False)}
+    return scalar_call(name, f"{function}({', '.join(named)})", result, named).astype(dtype)
