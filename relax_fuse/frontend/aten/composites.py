@@ -33,7 +33,8 @@ _DECOMPOSED = (
     *(aten._batch_norm_with_update_functional.default, aten.batch_norm_backward.default),
 )
 #: PyTorch would write one row by a select over the whole tensor, and draw other numbers than eager.
-_WHOLE = (aten.select_scatter.default, aten.bernoulli.default)
+#: Within one op of halves, a sigmoid may take its quick form.
+_WHOLE = (aten.select_scatter.default, aten.bernoulli.default, aten.silu.default)
 
 
 def decompositions() -> dict[Any, Any]:

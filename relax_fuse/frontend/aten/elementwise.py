@@ -177,6 +177,11 @@ def _gelu(op: AtenOp, x: Any, approximate: str = "none") -> relax.Expr:
     return {"none": R.nn.gelu, "tanh": R.nn.gelu_tanh}[approximate](x)
 
 
+@converts("silu.default")
+def _silu(op: AtenOp, x: Any) -> relax.Expr:
+    return R.nn.silu(x)
+
+
 @converts("relu.default")
 def _relu(op: AtenOp, x: Any) -> relax.Expr:
     return R.nn.relu(x) if op.example.is_floating_point() else _clamp(op, x, 0)

@@ -4,6 +4,7 @@ A spelling gives NotImplemented for a use that it does not cover, which stays th
 """
 
 from . import (  # noqa: F401  They fill SPELLINGS.
+    activations,
     bessel,
     contractions,
     fast_paths,
