@@ -155,7 +155,10 @@ class _Finder:
         weight, value = terms[mix].children[:: 1 if self._sides(mix, chain)[0] else -1]
         assert isinstance(weight, Value) and isinstance(value, Value)
         is_normalised = any(use.tensor in chain.statistics for use in find(Load, [weight]))
+        largest = max(estimate(tensor.size) for tensor in chain.scores)
         has_peak = is_normalised and any(x.name.startswith("exp") for x in find(Op, [weight]))
+        if not has_peak and largest > 2 * estimate(chain.dot.tensor.size):
+            raise Unfactorable("they are broadcast, so the first product would be repeated")
         factoring = Factoring(key, chain.statistics, has_peak=has_peak)
 
         rewritten = {}

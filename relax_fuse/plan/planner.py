@@ -45,6 +45,7 @@ from .refusal import Refusal
 from .scatter_add import join_scatter_adds
 from .split import split_long_reductions
 from .summaries import with_summaries
+from .term_order import along_memory
 from .views import fold_views, live_stages
 
 #: How many of a tensor's readers are tried as a host for the others, to keep planning linear.
@@ -84,7 +85,7 @@ def group_stages(
     needed = {*needed, *aliases.values()}
     stages, refusals = stream_chains(stages, needed, abilities)
     stages, copies = channels_last(stages, needed, abilities.hardware)
-    stages = live_stages(stages, set(needed))
+    stages = along_memory(live_stages(stages, set(needed)))
     # A reduction that a GEMM begins is in parts already. If none does after all, it may need some.
     whole = only_reduced(stages, needed, abilities.hardware)
     kernels, declined = _kernels(stages, needed, copies, whole, abilities)
@@ -132,7 +133,8 @@ class _Planner:
         ends = epilogue_ends(stages, self._readers, needed)
         self._statistics = row_statistics([s for s in stages if s.tensor not in apart])
         norms = normalised(stages, self._statistics)
-        self._policy = Policy(chain_costs(stages, needed), ends, norms, abilities)
+        # Work that follows an epilogue would be repeated from its end, not from its start.
+        self._policy = Policy(chain_costs(stages, {*needed, *ends}), ends, norms, abilities)
         self._origins = thin_origins(stages, abilities.thin_rows)
         self._joins = joins_within_products(stages, self._origins)
         self._groups: dict[Group, None] = {}

@@ -16,6 +16,7 @@ from relax_fuse.ir.running import Running
 from relax_fuse.ir.stage import Scatter, Stage
 from relax_fuse.ir.value import (
     Load,
+    Lookup,
     Reduce,
     Tensor,
     Value,
@@ -33,14 +34,14 @@ from relax_fuse.kinds.row import RowKernel
 from .abilities import Abilities
 from .cost import DEEPEST_INDEX, FREE_INSTRUCTIONS, ROUND_TRIP_INSTRUCTIONS, Cost
 from .group import Group
-from .reductions import leaves_slots
+from .reductions import SPARSE_SHARE, is_window, needs_it_stored
 from .split import fits_cluster, starves_gpu
 
 # Limits on one kernel. They bound its registers, its parameters and its compile time.
 _MOST_TENSORS = 96
 _MOST_COPIES = 16
-#: Below this share of a product's elements, separate dot products beat a tiled kernel.
-_SPARSE_SHARE = 1 / 32
+#: A product is stored first if its reader's tiles would make it this many times slower.
+_MOST_SLOWING = 2
 
 
 class Policy:
@@ -123,8 +124,11 @@ class Policy:
         return "a pass over keys would compute it again for each tile of queries"
 
     def _against_operand(self, stage: Stage, group: Group, use: Load) -> str | None:
+        elements = estimate(size(use.free)) / max(estimate(stage.tensor.size), 1)
         if _is_copy(stage):
-            return None
+            # Overlapping windows would wait for an index again at each tap.
+            is_tapped = elements > 2 and any(map(is_operand, find(Lookup, [stage.at(use)])))
+            return f"each element would be looked up {_times(elements)}" if is_tapped else None
         cost = self._costs[stage.tensor]
         if not stage.loads and cost.instructions <= 2:
             return None
@@ -138,7 +142,6 @@ class Policy:
         is_worth_reloads = reloads <= 8 or stage.tensor.dtype == "float32"
         if is_unpacking and is_worth_reloads and cost.instructions <= ROUND_TRIP_INSTRUCTIONS:
             return None
-        elements = estimate(size(use.free)) / max(estimate(stage.tensor.size), 1)
         if cost.instructions > FREE_INSTRUCTIONS:
             return "it is expensive, and only a GEMM's few loading threads would compute it"
         if reloads <= 2 and not _is_wasteful(cost, reloads * elements):
@@ -156,7 +159,7 @@ class Policy:
             not any(map(is_operand, uses)) and _could_pair(group, products)
         )
         is_plain = len(uses) <= 2 and not any(use.mask.free for use in uses)
-        is_plain = is_plain and not leaves_slots(products[0], uses)
+        is_plain = is_plain and not needs_it_stored(products[0], uses)
         if has_room and is_plain and _repeats(stage, group) <= 1:
             return None
         return f"it runs in the epilogue of {products[0].ops[0].name}, which the reader cannot join"
@@ -180,21 +183,34 @@ class Policy:
         axes, first, finer = group.split_axes(instances[0])
         if factors(stage.reduction):
             if group.kind is PointwiseKernel and factors(first):
-                return self._against_tiles(stage, first, axes) if repeats > 0.5 else None
-            if repeats > _SPARSE_SHARE and not is_matrix_vector(first):
+                return self._against_tiles(stage, first, axes, repeats)
+            if repeats > SPARSE_SHARE and not is_matrix_vector(first):
                 return "the reader's kernel does not visit the product tile by tile"
         if group.kind is RowKernel:
+            if is_window(stage) and not instances[0].free <= set(group.axes):
+                return "its windows overlap, and a row kernel would load each of them anew"
             return self._against_rows(stage, instances, frozenset(group.axes))
         if self._starves(axes, first.free):
             return "its few rows are spread over too many results for one block each"
         return self._against_rows(stage, list(map(finer, instances)), first.free)
 
-    def _against_tiles(self, stage: Stage, product: Reduce, axes: list[Var]) -> str | None:
+    def _against_tiles(
+        self, stage: Stage, product: Reduce, axes: list[Var], repeats: float
+    ) -> str | None:
+        assert stage.reduction is not None
+        if repeats * self._fill(stage.reduction) > _MOST_SLOWING * self._fill(product):
+            return "the reader gathers from it row by row, which would leave the tiles nearly empty"
         left, right, inner = sides_of(product, axes)
         reloads = estimate(size(left.free - right.free)) / self._tile
-        if reloads > 2 and _is_scrambled(right, (product.axis, inner), stage):
+        if repeats > 0.5 and reloads > 2 and _is_scrambled(right, (product.axis, inner), stage):
             return "the reader reorders its columns, so the GEMM would load them one by one"
         return None
+
+    def _fill(self, product: Reduce) -> float:
+        """The share of a tile that the shorter side of `product` takes."""
+        left, right = (operand.free for operand in product.body.children)
+        side = min(estimate(size(left - right)), estimate(size(right - left)))
+        return min(side / self._tile, 1)
 
     def wants_parts_apart(self, stage: Stage) -> bool:
         """Whether this may join parts that are too dear to compute and then select away."""

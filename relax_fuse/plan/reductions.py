@@ -11,7 +11,12 @@ from relax_fuse.ir.node import find
 from relax_fuse.ir.stage import Stage
 from relax_fuse.ir.value import Load, Lookup, Op, Reduce, Tensor, factors
 from relax_fuse.kinds.gemm import LONGEST_EPILOGUE
-from relax_fuse.kinds.row import is_short
+from relax_fuse.kinds.row import SHORT_REDUCTION, is_short
+
+#: Below this share of a product's elements, separate dot products beat a tiled kernel.
+SPARSE_SHARE = 1 / 32
+#: How often windows read each input, on average, to count as overlapping.
+_FEWEST_READS = 1.5
 
 
 def readers_of(stages: Sequence[Stage]) -> dict[Tensor, list[int]]:
@@ -83,22 +88,42 @@ def _has_few_rows(reduction: Reduce, most_rows: int) -> bool:
 def epilogue_ends(
     stages: Sequence[Stage], readers: Mapping[Tensor, list[int]], needed: Collection[Tensor]
 ) -> dict[Tensor, list[Stage]]:
-    """The tensors at which a product's kernel may well end, each with its products.
+    """The tensors at which a product's or a window's kernel may well end, each with its products.
 
     All of the product flows through such a tensor, and nothing before it is smaller. If the
     readers' kernel cannot take the product too, storing this one moves the fewest bytes.
     """
     ends: dict[Tensor, list[Stage]] = {}
     for product in stages:
-        if _is_product(product):
+        if _is_product(product) or is_window(product):
             for tensor in _ends_of(product, stages, readers, needed):
                 ends.setdefault(tensor, []).append(product)
     return ends
 
 
-def leaves_slots(product: Stage, uses: Sequence[Load]) -> bool:
-    """Whether `uses` gather from a grouped product. Other gathers can move in front of theirs."""
-    return any(use.tensor.padded_runs for use in product.loads) and bool(find(Lookup, uses))
+def needs_it_stored(product: Stage, uses: Sequence[Load]) -> bool:
+    """Whether `uses` gather in a way that cannot move in front of `product`, as most gathers can.
+
+    That is from a grouped product, or many columns that differ from row to row.
+    """
+    if any(use.tensor.padded_runs for use in product.loads):
+        return bool(find(Lookup, uses))
+    shuffled = sum(estimate(size(use.free)) for use in uses if _shuffles_each_row(use))
+    return shuffled > SPARSE_SHARE * estimate(product.tensor.size)
+
+
+def is_window(stage: Stage) -> bool:
+    """Whether neighbouring results share most of their terms, as with a 3 x 3 depthwise filter."""
+    total = None if stage.running or factors(stage.reduction) else stage.reduction
+    if total is None or (total.axis.extent.constant or 0) < SHORT_REDUCTION:
+        return False
+    inputs = estimate(stage.tensor.size * total.axis.extent) / _FEWEST_READS
+    return any(
+        total.axis in index.free and len(index.free) > 1 and inputs > estimate(use.tensor.size)
+        for use in stage.loads
+        for index in use.indices
+        if not find(Lookup, [index])
+    )
 
 
 def _is_product(stage: Stage) -> bool:
@@ -123,7 +148,7 @@ def _ends_of(
         grows = estimate(stage.tensor.size) > estimate(product.tensor.size)
         if stage.reduction or stage.ordered or grows or any(use.mask.free for use in uses):
             break
-        if leaves_slots(product, uses):
+        if needs_it_stored(product, uses):
             break
         reached.add(stage.tensor)
         if not frontier and _bytes(stage.tensor) <= smallest:
@@ -132,6 +157,12 @@ def _ends_of(
         for reader in set(readers.get(stage.tensor, ())) - set(frontier):
             heapq.heappush(frontier, reader)
     return ends
+
+
+def _shuffles_each_row(use: Load) -> bool:
+    matrix = use.indices[-2:]
+    direct = {axis for index in matrix if not find(Lookup, [index]) for axis in index.free}
+    return any(lookup.free & direct for lookup in find(Lookup, matrix))
 
 
 def _bytes(tensor: Tensor) -> float:

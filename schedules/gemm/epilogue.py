@@ -39,17 +39,28 @@ def run_of_columns(stores: Sequence[Store], n: Var) -> int:
     if all(_is_ragged(store, n) for store in stores):
         return 1
     are_words = all(x.tensor.itemsize == 4 and is_contiguous(x.offset, n) for x in stores)
-    return 4 if are_words else LANES
+    return 4 if are_words or all(_is_in_fours(store, n) for store in stores) else LANES
+
+
+def _is_in_fours(store: Store, n: Var) -> bool:
+    """Whether it has vectors of four but not of eight, as with images of 14 x 14."""
+    is_along = is_contiguous(store.offset, n) and n.extent.factor % LANES == 0
+    return is_along and _vector_width(store, n, LANES) < 4 == _vector_width(store, n, 4)
 
 
 def _is_ragged(store: Store, n: Var) -> bool:
     """Whether it runs along memory, but from rows that allow no vector of over two elements."""
     if not is_contiguous(store.offset, n) or n.extent.factor % 4:
         return is_contiguous(store.offset, n, _WIDEST_SPACING)
-    lane = Var("lane", 4)
-    offset = substitute(store.offset, {n: Var("vector", n.extent // 4) * 4 + lane})
+    return _vector_width(store, n, 4) < min(4, VECTOR_BYTES // store.tensor.itemsize)
+
+
+def _vector_width(store: Store, n: Var, columns: int) -> int:
+    """For a thread with so many neighbouring columns."""
+    lane = Var("lane", columns)
+    offset = substitute(store.offset, {n: Var("vector", n.extent // columns) * columns + lane})
     run = window(store.tensor, offset, [lane])
-    return run is None or run.width < min(4, VECTOR_BYTES // store.tensor.itemsize)
+    return run.width if run else 1
 
 
 def emit_epilogue(

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from relax_fuse.emit.vectors import bytes_per_step, footprint, heaviest, lane_count
 from relax_fuse.ir.axes import estimate, is_contiguous, power_of_two_at_least, power_of_two_at_most
-from relax_fuse.ir.index import Axis, Index, Role, Var, as_index
+from relax_fuse.ir.index import Axis, Index, Remainder, Role, Var, as_index
 from relax_fuse.ir.node import find
 from relax_fuse.ir.value import Load, Reduce
 from relax_fuse.kinds.kernel import Kernel, Store
@@ -179,7 +179,18 @@ def _across_layout(kernel: Kernel, column: Var, options: Options) -> Layout:
 
 def column_lanes(kernel: Kernel, column: Var) -> int:
     accesses = [access for access in kernel.accesses if column in access.offset.free]
-    return lane_count(accesses, _ALIGNED if row_start(kernel, column) else column.extent)
+    lanes = lane_count(accesses, _ALIGNED if row_start(kernel, column) else column.extent)
+    # A row may lie in short runs, as a group's channels do. A vector should not straddle two.
+    runs = [_run_of(access.offset, column) for access in heaviest(accesses)]
+    return max((math.gcd(lanes, run) for run in runs), default=lanes)
+
+
+def _run_of(offset: Index, column: Var) -> int:
+    """How many neighbouring columns are neighbours in memory; 0 if there is no such limit."""
+    for atom in find(Remainder, [offset]):
+        if atom.numerator is column and offset.terms.get((atom,)) == 1:
+            return atom.divisor.constant or 0
+    return 0
 
 
 def row_start(kernel: Kernel, column: Var) -> Index | None:

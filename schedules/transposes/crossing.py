@@ -9,10 +9,10 @@ from relax_fuse.emit.vectors import heaviest, lane_count
 from relax_fuse.ir.axes import estimate, refine, size, spread, stride
 from relax_fuse.ir.index import ONE, Index, Var
 from relax_fuse.ir.node import Rewriter, find
-from relax_fuse.ir.value import Lookup
+from relax_fuse.ir.value import Load, Lookup
 from relax_fuse.kinds.kernel import Kernel
 
-_MOST_LANES = 8
+_MOST_LANES, _MOST_LANES_OF_INDICES = 8, 4
 
 
 @dataclass(frozen=True)
@@ -24,13 +24,14 @@ class Crossing:
     read: Var
     #: The offset of one of its large accesses.
     source: Index
+    most_lanes: int = _MOST_LANES
 
     @property
     def others(self) -> list[Var]:
         return [axis for axis in self.kernel.axes if axis not in (self.written, self.read)]
 
     def lanes(self, extent: Index) -> int:
-        return min(lane_count(self.kernel.accesses, extent), _MOST_LANES)
+        return min(lane_count(self.kernel.accesses, extent), self.most_lanes)
 
 
 def find_crossing(kernel: Kernel) -> Crossing | None:
@@ -53,6 +54,12 @@ def _crossing(kernel: Kernel) -> Crossing | None:
             continue
         if is_gathered or (step and (estimate(step) > 2 or step is read.extent)):
             return Crossing(kernel, written, read, access.offset)
+    # A gather within each row stays near its neighbours along the rows of its indices.
+    for access in (x for x in heaviest(kernel.loads) if contiguous(x.offset) is None):
+        for indices in find(Load, [access.offset]):
+            read = contiguous(indices.offset)
+            if read not in (None, written) and written in indices.free:
+                return Crossing(kernel, written, read, indices.offset, _MOST_LANES_OF_INDICES)
     return None
 
 

@@ -173,3 +173,12 @@ def test_a_mask_of_positions_in_any_integer_type_is_seen_through():
     specs = [((1, 2, "n", 64), "float16")] * 3
     (kernel,) = relax_fuse.explain(module(attention(narrow_places), *specs), H100).kernels
     assert all("skipped" in schedule for schedule in kernel.schedules if "wgmma" in schedule)
+
+
+def test_a_gate_that_is_broadcast_over_pixels_is_no_score():
+    def excited(squeezed, expand, x, project):
+        gate = op.reshape(op.sigmoid(op.matmul(squeezed, expand)), (8, 1, 144))
+        return op.matmul(x * gate, project)
+
+    shapes = (8, 16), (16, 144), (8, 900, 144), (144, 24)
+    assert "attention" not in kinds(excited, *(normal(*shape) for shape in shapes))

@@ -1,5 +1,7 @@
 """Convolutions read whole vectors of channels, and keep them last from layer to layer."""
 
+import re
+
 import pytest
 import tvm
 from support.graphs import bind, module
@@ -8,6 +10,7 @@ from support.targets import target_for
 from tvm import relax
 
 import relax_fuse
+from relax_fuse import runner
 from relax_fuse.plan import layouts
 from relax_fuse.testing import assert_fused
 
@@ -94,3 +97,37 @@ def test_the_checker_follows_such_tensors_to_the_first_wrong_one(device):
     options = {"device": device, "target": target, "isolate": False, "quiet": True}
     result = relax_fuse.check(module(block, *BLOCK), pipeline=pipeline, **options)
     assert not result.ok and "first wrong kernel: fused_conv2d_relu_multiply" in str(result)
+
+
+def test_an_upsampled_image_is_stored_before_its_windows_are_read(device):
+    def build(x, w, rows):
+        return nn.conv2d(op.take(x, rows, 1), w, data_layout="NHWC", kernel_layout="OHWI")
+
+    mod = module(build, f16(1, 6, 12, 8), f16(24, 3, 3, 8), ((12,), "int64"))
+    assert fused(mod, device) == ["pointwise", "gemm"]
+
+
+@pytest.mark.parametrize(("channels", "lanes"), [(10, 2), (16, 8), (3, 1)])
+def test_a_group_norm_reads_channels_last_once_and_as_vectors(device, channels, lanes):
+    def build(x):
+        groups = op.reshape(op.permute_dims(x, (0, 2, 1)), (2, 4, channels * 64))
+        centred = bind(groups - op.mean(groups, 2, keepdims=True))
+        return op.mean(centred * centred, 2)
+
+    mod = module(build, f16(2, 64, 4 * channels))
+    assert_fused(mod, kernels=["row"], device=device)
+    source = runner.build(
+        mod, device="emulator", target=target_for("sm_90a", "emulator")
+    ).cuda_source
+    (read,) = (line for line in source.splitlines() if re.search(r"\bin0( \+|\[)", line))
+    assert f"load<{lanes}, {lanes}>" in read if lanes > 1 else "lane" not in read
+
+
+@pytest.mark.parametrize("side", [6, 7])
+def test_images_that_are_not_whole_vectors_are_stored_in_shorter_runs(device, side):
+    mod = module(nn.conv2d, f16(8, 16, side + 2, side + 2), f16(24, 16, 3, 3))
+    fused(mod, device)
+    source = runner.build(
+        mod, device="emulator", target=target_for("sm_90a", "emulator")
+    ).cuda_source
+    assert f"gemm::in_runs<{4 if side == 6 else 1}>(" in source

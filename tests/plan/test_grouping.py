@@ -125,3 +125,39 @@ def test_a_gathered_reduction_leaves_the_loads_of_its_indices_as_they_are(device
     shapes = ("n", "m", 7), (7, 65), ("n", "m", 1, 65)
     mod = module(build, *((shape, "float32") for shape in shapes), ((4,), "int64"))
     assert_fused(mod, device=device)
+
+
+def test_products_that_are_gathered_row_by_row_are_stored_as_halves(device):
+    """As DeBERTa's relative positions are. Moved in front, such a gather leaves a batch as M."""
+
+    def build(q, k, table, places):
+        at = op.broadcast_to(places, (4, 128, 128))
+        by_query, by_key = (op.gather_elements(op.matmul(x, table), at, 2) for x in (q, k))
+        return by_query + op.permute_dims(by_key, (0, 2, 1))
+
+    mod = module(build, f16(4, 128, 16), f16(4, 128, 16), f16(16, 128), ((128, 128), "int64"))
+    *_, last = assert_fused(mod, kernels=["gemm", "gemm", "pointwise"], device=device).kernels
+    assert "transposing 4 x 4" in last.schedules[0]
+
+
+def test_a_few_picks_from_each_row_of_a_product_are_dot_products():
+    def build(x, w, at):
+        return op.gather_elements(op.matmul(x, w), at, 1)
+
+    (kernel,) = explain(build, f16(256, 64), f16(64, 1024), ((256, 2), "int64")).kernels
+    assert kernel.kind == "row"
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("activation", [lambda x: x, nn.silu], ids=["bare", "silu"])
+def test_a_depthwise_filter_keeps_its_windows_and_its_epilogue_before_a_mean(
+    device, stride, activation
+):
+    def build(x, w):
+        y = bind(activation(nn.conv2d(x, w, strides=stride, padding=1, groups=8)))
+        return y, op.mean(y, (2, 3))
+
+    first, second = assert_fused(
+        module(build, f16(2, 8, 14, 14), f16(8, 1, 3, 3)), device=device
+    ).kernels
+    assert "windows" in first.schedules[0] and list(second.ops) == ["mean"]
