@@ -24,7 +24,7 @@ from .transform import (
     ScheduleRemaining,
     ServeKVCache,
 )
-from .transform.cached import run_cached
+from .transform.cached import Recipe, run_cached
 from .transform.cuda_graphs import CaptureGraphs, is_asked_for
 from .transform.graph_staging import StageForGraphs
 from .transform.repairs.arithmetic import RepairArithmetic
@@ -97,7 +97,8 @@ def get_pipeline(target: Target | str | None, *, cuda_graph: bool = False, **opt
 
     def transform(mod: tvm.IRModule, _: Any) -> tvm.IRModule:
         with compiling(), resolved:
-            mod = run_cached(passes, mod, resolved, **options)
-            return tvm.transform.Sequential(lowering_passes(resolved, cuda_graph=cuda_graph))(mod)
+            planned = run_cached(passes, Recipe(lambda: mod), resolved, **options)
+            lowering = lowering_passes(resolved, cuda_graph=cuda_graph)
+            return tvm.transform.Sequential(lowering)(planned)
 
     return tvm.transform.module_pass(transform, opt_level=0, name="relax_fuse.pipeline")

@@ -22,18 +22,30 @@ def cache_machine_code() -> None:
     A callback of the user's is left in place, and CUDA with no kernel of ours passes through.
     """
     if tvm_ffi.get_global_func(_CALLBACK).same_as(nvcc.tvm_callback_cuda_compile):
-        tvm_ffi.register_global_func(_CALLBACK, _compile, override=True)
+        tvm_ffi.register_global_func(_CALLBACK, _CACHING, override=True)
+
+
+def cached_compiler() -> list[str] | None:
+    """What machine code depends on beside its CUDA, unless that is nvcc or the user's callback."""
+    is_ours = tvm_ffi.get_global_func(_CALLBACK).same_as(_CACHING)
+    return _compiler() if is_ours and _uses_nvrtc() else None
+
+
+def _uses_nvrtc() -> bool:
+    return os.environ.get("TVM_CUDA_COMPILE_MODE", "nvrtc").lower() == "nvrtc"
 
 
 def _compile(source: str) -> bytes:
-    uses_nvrtc = os.environ.get("TVM_CUDA_COMPILE_MODE", "nvrtc").lower() == "nvrtc"
-    cache = KernelCache.current() if uses_nvrtc and _OUR_CODE in source else None
+    cache = KernelCache.current() if _uses_nvrtc() and _OUR_CODE in source else None
     if cache is None:
         return bytes(nvcc.tvm_callback_cuda_compile(source))
     key = digest("machine code", source, *_compiler())
     if (binary := cache.get(key)) is None:
         cache.put(key, binary := bytes(nvcc.tvm_callback_cuda_compile(source)))
     return binary
+
+
+_CACHING = tvm_ffi.convert(_compile)
 
 
 def _compiler() -> list[str]:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ from relax_fuse.target.machine_code import cache_machine_code
 from relax_fuse.target.options import make_options
 
 #: An entry holds the module's constants, and its key covers them.
-_MOST_CONSTANT_BYTES = 32 << 20
+MOST_CONSTANT_BYTES = 32 << 20
 _log = logging.getLogger("relax_fuse")
 
 
@@ -33,18 +34,34 @@ def _legalizer(name: str) -> Any:
 _BUILT_IN = {name: _legalizer(name) for name in tvm.ir.Op.list_op_names() if "relax." in name}
 
 
+@dataclass(frozen=True)
+class Recipe:
+    """A module that is slow to make. A `description` holds all that it depends on, but our source.
+
+    It may use only the ops that are built in.
+    """
+
+    make: Callable[[], tvm.IRModule]
+    description: str | None = None
+
+
 def run_cached(
-    passes: Sequence[Pass], mod: tvm.IRModule, target: Target, **options: Any
+    passes: Sequence[Pass], recipe: Recipe, target: Target, **options: Any
 ) -> tvm.IRModule:
     """`passes` are those that `target` and `options` give."""
     cache_machine_code()
     cache = KernelCache.current()
-    key = cache and _key(mod, target, options)
+    # Only the module tells whether it uses an op that the user has legalised anew.
+    is_described = cache and recipe.description and not any(map(_is_the_users, _BUILT_IN))
+    mod = None if is_described else recipe.make()
+    key = cache and _key(recipe.description if mod is None else mod, target, options)
     if cache and key and (saved := cache.get(key)) is not None:
         _log.info(f"The module's kernels come from {cache.directory / key}.")
         # `load_json` would first upgrade it, slowly. The key holds TVM's version.
         return from_json_graph_str(saved.decode())
-    mod = tvm.transform.Sequential(passes)(mod)
+    mod = recipe.make() if mod is None else mod
+    with target:
+        mod = tvm.transform.Sequential(passes)(mod)
     if cache and key and not _holds_too_much(mod):
         try:
             # TVM writes some modules that it cannot read, as with a subnormal or an empty tensor.
@@ -56,39 +73,52 @@ def run_cached(
     return mod
 
 
-def _key(mod: tvm.IRModule, target: Target, options: dict[str, Any]) -> str | None:
-    if not (reason := _why_not_cached(mod, options)):
+def pass_settings() -> list[str]:
+    """All that TVM's passes read from their context, but instruments. It may raise `TypeError`."""
+    context = PassContext.current()
+    passes = context.opt_level, context.required_pass, context.disabled_pass
+    return [tvm.ir.save_json(context.config), *map(str, passes)]
+
+
+def _key(source: tvm.IRModule | str, target: Target, options: dict[str, Any]) -> str | None:
+    is_module = isinstance(source, tvm.IRModule)
+    if not (reason := _why_not_cached(options) or (is_module and _why_not_saved(source))):
         try:
-            texts = [tvm.ir.save_json(x) for x in (mod, PassContext.current().config)]
+            texts = [tvm.ir.save_json(source) if is_module else source, *pass_settings()]
         except TypeError as error:
             reason = f"TVM cannot save it or its context: {error}"
         else:
-            return digest("kernels", *texts, *_settings(target, **options))
+            kind = "kernels" if is_module else "described kernels"
+            return digest(kind, *texts, *_settings(target, **options))
     _log.info(f"The module's kernels are planned anew, as {reason}.")
     return None
 
 
 def _settings(target: Target, fuse: bool = True, rules: Any = (), **options: Any) -> list[str]:
-    context = PassContext.current()
-    passes = context.opt_level, context.required_pass, context.disabled_pass
-    settings = [own_source(), tvm.__version__, np.__version__, target, *passes, fuse]
+    settings = [own_source(), tvm.__version__, np.__version__, target, fuse]
     return [*map(str, settings), repr(make_options(target, **options))]
 
 
-def _why_not_cached(mod: tvm.IRModule, options: dict[str, Any]) -> str | None:
+def _why_not_cached(options: dict[str, Any]) -> str | None:
     """No key could cover the user's Python, or the other ranks."""
     if options.get("rules") or PassContext.current().instruments:
         return "rules or instruments take part"
     if distributed.current():
         return "other ranks take part"
-    if own_source() is None:
-        return "relax-fuse was edited after it was imported"
+    return "relax-fuse was edited after it was imported" if own_source() is None else None
+
+
+def _why_not_saved(mod: tvm.IRModule) -> str | None:
     functions = (func for func in mod.functions.values() if isinstance(func, relax.Function))
     ops = {call.op for func in functions for call in calls_in(func)}
     for name in (op.name for op in ops if isinstance(op, tvm.ir.Op) and "relax." in op.name):
-        if name not in _BUILT_IN or _legalizer(name) != _BUILT_IN[name]:
+        if _is_the_users(name):
             return f"{name} is defined by the user"
     return "it holds weights or external modules" if _holds_too_much(mod) else None
+
+
+def _is_the_users(name: str) -> bool:
+    return name not in _BUILT_IN or _legalizer(name) != _BUILT_IN[name]
 
 
 def _holds_too_much(mod: tvm.IRModule) -> bool:
@@ -105,4 +135,4 @@ def _holds_too_much(mod: tvm.IRModule) -> bool:
     size = sum({x.data_ptr(): x.numel() * x.dtype.itemsize for x in tensors}.values())
     is_elsewhere = any(x.device != tvm.cpu() for x in tensors)
     held = ("external_mods", "const_name_to_constant")
-    return size > _MOST_CONSTANT_BYTES or is_elsewhere or any(name in mod.attrs for name in held)
+    return size > MOST_CONSTANT_BYTES or is_elsewhere or any(name in mod.attrs for name in held)

@@ -3,6 +3,7 @@ import functools
 import pytest
 
 from relax_fuse.target.devices import resolve_device
+from relax_fuse.transform.cached import Recipe
 
 
 @pytest.fixture
@@ -33,9 +34,9 @@ def backend_modules(monkeypatch, fresh_torch):
     modules.lenient = compile_graph
     modules.device = "cuda" if resolve_device("auto") == "cuda" else "cpu"
 
-    def record(mod, *rest):
-        modules.append(mod)
-        return compile_kernels(mod, *rest)
+    def record(recipe, *rest):
+        modules.append(mod := recipe.make())
+        return compile_kernels(Recipe(lambda: mod), *rest)
 
     monkeypatch.setattr(compiled, "compile_kernels", record)
     return modules

@@ -62,7 +62,9 @@ def judge(name, dtype, *, seed=0, count=3, engine="kernels", dynamic=False):
         # The suite seeds within a random op, where Dynamo cannot follow. `_call` seeds instead.
         stack.enter_context(mock.patch.object(suite, "wrapper_set_seed", _unseeded))
         if engine == "reference":
-            stack.enter_context(mock.patch.object(compiled, "compile_kernels", lambda mod, *_: mod))
+            stack.enter_context(
+                mock.patch.object(compiled, "compile_kernels", lambda x, *_: x.make())
+            )
             stack.enter_context(mock.patch.object(compiled, "Wrapper", _Evaluated))
         samples = _samples(op, dtype, device, seed, count)
         if not samples:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+import tvm
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
@@ -15,10 +16,12 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from relax_fuse.bridge.updates import with_updates
 from relax_fuse.errors import UsageError
 from relax_fuse.target.devices import resolve_device
+from relax_fuse.transform.cached import Recipe
 
 from ..aten import import_graph
 from ..aten.strided import read_by_strides
 from .carriers import Carrier, carry_numbers, carry_sizes, opaque_sizes
+from .descriptions import describe
 from .kernels import compile_kernels
 from .layouts import Reader, inverse, order_of, packed, permuted, read_in_place
 from .numbers import Numbers, example_of, is_tensor
@@ -47,7 +50,8 @@ class Compiled:
         self._results = Results(graph, updates, self._device)
         new_values = {placeholders[at]: outputs[output] for output, at in updates.items()}
         graph.output_node().args = ([*self._results.computed, *new_values.values()],)
-        graph.eliminate_dead_code()
+        if any(not node.users for node in graph.nodes if node.op not in ("placeholder", "output")):
+            graph.eliminate_dead_code()  # It is slow even where it finds nothing.
 
         as_given = read_by_strides(graph)
         orders = [order_of(example_of(x)) for x in self._results.computed]
@@ -62,11 +66,17 @@ class Compiled:
         places = {node: at for at, node in enumerate(inputs)}
         self._written = [places[node] for node in new_values]
         self._updates = list(zip(updates.values(), orders[self._owned :], strict=True))
-        with unset_fake_temporarily():
+        stored = dict(enumerate(self._written, self._owned))
+
+        def imported() -> tvm.IRModule:
             mod = import_graph(module, inputs, graph.output_node().args[0], opaque=opaque)
-            if updates:
-                mod["main"] = with_updates(mod["main"], dict(enumerate(self._written, self._owned)))
-            self._wrapper = Wrapper(compile_kernels(mod, self._device, options))
+            if stored:
+                mod["main"] = with_updates(mod["main"], stored)
+            return mod
+
+        with unset_fake_temporarily():
+            recipe = Recipe(imported, describe(graph, inputs, opaque, list(stored.items())))
+            self._wrapper = Wrapper(compile_kernels(recipe, self._device, options))
         self.reads_tensors = self._wrapper.reads_tensors
         # TVM sets a kernel up at its first launch, and another thread must not launch it meanwhile.
         self._launching = threading.Lock()

@@ -36,7 +36,7 @@ def take_draws(graph: Graph) -> list[Draw]:
     placeholders = graph.find_nodes(op="placeholder")
     random = [node for node in graph.nodes if _uses_generator(node)]
     numbers = Numbers(placeholders)
-    if not all(_needs_only_sizes(node, numbers) for node in random):
+    if not random or not all(_needs_only_sizes(node, numbers) for node in random):
         return []
     draws = [_draw(node, numbers) for node in random]
     for node in random:

@@ -18,9 +18,11 @@ from relax_fuse.pipeline import legalize_passes
 from relax_fuse.report import read_report
 from relax_fuse.target.options import machine_code_for, resolve_target
 from relax_fuse.threads import compiling
-from relax_fuse.transform.cached import run_cached
+from relax_fuse.transform.cached import Recipe, run_cached
 from relax_fuse.transform.require_shapes import RequireShapes
 from relax_fuse.waiting import showing
+
+from .libraries import build_cached
 
 #: Ours, and the one that `TORCH_LOGS=fusion` turns on.
 _LOGS = (
@@ -48,15 +50,15 @@ class Lowered:
 
 
 @compiling()
-def compile_kernels(mod: tvm.IRModule, device: torch.device, options: Mapping[str, Any]) -> Lowered:
+def compile_kernels(recipe: Recipe, device: torch.device, options: Mapping[str, Any]) -> Lowered:
     """The kernels take tensors on `device`; on the CPU, they are emulated."""
     is_emulated = device.type == "cpu"
     target = resolve_target(None if is_emulated else Target.from_device(tvm.cuda(device.index)))
     if not is_emulated:
         options = {"sm_count": tvm.cuda(device.index).multi_processor_count, **options}
-    with target, showing("relax_fuse: fusing a graph"):
+    with showing("relax_fuse: fusing a graph"):
         mod = RequireShapes()(
-            run_cached(legalize_passes(target, **options), mod, target, **options)
+            run_cached(legalize_passes(target, **options), recipe, target, **options)
         )
     for log, level in _LOGS:
         if log.isEnabledFor(level):
@@ -78,11 +80,11 @@ def compile_kernels(mod: tvm.IRModule, device: torch.device, options: Mapping[st
     return Lowered({n: f for n, f in named.items() if n not in plain}, kernels, device)
 
 
-def _build(mod: tvm.IRModule, target: Target, is_emulated: bool) -> tvm.runtime.Module:
+def _build(mod: tvm.IRModule, target: Target, is_emulated: bool) -> tvm_ffi.Module:
     if is_emulated:
         return emulator.build(mod, target).module
     with machine_code_for(target):
-        return tirx.build(mod, target)
+        return build_cached(mod, target)
 
 
 def _without_workspaces(func: tirx.PrimFunc) -> tirx.PrimFunc:
