@@ -15,7 +15,7 @@
   unary(exp) unary(exp2) unary(exp10) unary(log) unary(log2) unary(log10) unary(log1p)   \
   unary(sin) unary(cos) unary(tan) unary(asin) unary(acos) unary(atan) unary(erf)        \
   unary(sinh) unary(cosh) unary(tanh) unary(asinh) unary(acosh) unary(atanh)             \
-  binary(pow) binary(atan2) binary(hypot) binary(fmod)
+  unary(erfc) unary(lgamma) binary(pow) binary(atan2) binary(hypot) binary(fmod)
 // clang-format on
 #define RF_DECLARE_UNARY(name) extern "C" __device__ float __nv_##name##f(float);
 #define RF_DECLARE_BINARY(name) extern "C" __device__ float __nv_##name##f(float, float);

@@ -287,8 +287,8 @@ def test_a_condition_imports(device):
 
 
 def test_every_unsupported_op_is_named_at_once(capfd):
-    model = Function(lambda x: x.double().lgamma() + x.double().digamma() + torch.randn_like(x))
-    with pytest.raises(UsageError, match=r"digamma.default, aten.lgamma.default, aten.randn_like"):
+    model = Function(lambda x: x.double().erfinv() + x.double().digamma() + torch.randn_like(x))
+    with pytest.raises(UsageError, match=r"digamma.default, aten.erfinv.default, aten.randn_like"):
         from_torch(model, (torch.ones(2),))
     with pytest.raises(UsageError, match=r"histc.*give min and max"):
         from_torch(Function(torch.histc), (torch.ones(4),))

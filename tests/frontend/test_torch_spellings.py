@@ -8,10 +8,12 @@ import itertools
 import math
 
 import pytest
-from support.pytorch_helpers import assert_same_results, torch
+from support.pytorch_helpers import Function, assert_same_results, torch
 
+from relax_fuse import check, explain, from_torch
 from relax_fuse.frontend.aten.spellings import SPELLINGS
 from relax_fuse.frontend.aten.spellings.formulas import evaluated
+from relax_fuse.runner import build
 
 aten = torch.ops.aten
 pytestmark = pytest.mark.usefixtures("fresh_torch")
@@ -43,7 +45,7 @@ def test_functions_of_one_number_are_good_to_the_last_places():
     parts = torch.tensor(EDGES + INFINITIES), torch.linspace(-40, 40, 4001), sizes, -sizes
     x = torch.cat([*parts, 1 - torch.logspace(-7, 0, 99)])
     unary = [op for op in FORMULAS if len(op._schema.arguments) == 1 and op not in WAVES]
-    assert len(unary) == 17
+    assert len(unary) == 15
     for op in unary:
         assert_within_rounding(SPELLINGS[op](x), op(x.double()))
         assert SPELLINGS[op](x.double()) is NotImplemented
@@ -155,6 +157,23 @@ def test_writes_through_a_mask():
         agrees(op, x, [None, mask[0]], torch.randn(3, 1, 5), accumulate)
     with pytest.raises(RuntimeError, match="as many as there are values"):
         SPELLINGS[op](x, [mask], torch.randn(13, 5))
+
+
+@pytest.mark.parametrize("name", ["erfc", "lgamma"])
+def test_functions_of_cs_library_fuse_in_every_dtype(name, device):
+    def function(*xs):
+        return tuple(getattr(x * 2, name)() for x in xs)
+
+    x = torch.cat([torch.tensor(EDGES + INFINITIES), torch.linspace(-0.9, 4.5, 50)])
+    args = x, x.double(), x.half(), torch.arange(64)
+    mod = from_torch(Function(function), args)
+    assert {kernel.kind for kernel in explain(mod).kernels} == {"pointwise"}
+    assert check(mod, [arg.numpy() for arg in args], device=device, quiet=True).ok
+    results = build(mod, device=device)(*(arg.numpy() for arg in args))
+    for ours, theirs in zip(results, function(*args), strict=True):
+        # CUDA's are good to 6 places, and PyTorch's for the CPU to about 2.
+        rtol, atol = 8 * torch.finfo(theirs.dtype).eps, torch.finfo(theirs.dtype).tiny
+        torch.testing.assert_close(torch.tensor(ours), theirs, rtol=rtol, atol=atol, equal_nan=True)
 
 
 def test_bits_and_other_results_in_kernels(device):

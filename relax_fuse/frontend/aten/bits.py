@@ -1,4 +1,4 @@
-"""Scalar functions that TIR has and Relax lacks, and views of an element's bits."""
+"""Scalar functions that TIR or C has and Relax lacks, and views of an element's bits."""
 
 from __future__ import annotations
 
@@ -23,15 +23,26 @@ def _mapped(op: AtenOp, name: str, function: Callable[..., Any], *operands: Any)
     return op.builder.emit_te(compute, *operands, primfunc_name_hint=name)
 
 
-def _intrinsic(name: str, op: AtenOp, *values: Any) -> relax.Expr:
+def _scalar(name: str, function: Callable[..., Any], op: AtenOp, *values: Any) -> relax.Expr:
     dtype = widened(op.dtype)
     operands = (op.cast(expand(op, op.cast(value, dtype)), dtype) for value in values)
-    return _mapped(op, name, getattr(tirx, name), *operands)
+    return _mapped(op, name, function, *operands)
 
 
-converts("exp2.default")(functools.partial(_intrinsic, "exp2"))
-converts("hypot.default")(functools.partial(_intrinsic, "hypot"))
-converts("copysign.Tensor", "copysign.Scalar")(functools.partial(_intrinsic, "copysign"))
+def _from_c(name: str, x: Any) -> Any:
+    dtype = str(x.tensor.dtype)
+    return tirx.call_pure_extern(dtype, f"{name}f" if dtype == "float32" else name, x)
+
+
+converts("exp2.default")(functools.partial(_scalar, "exp2", tirx.exp2))
+converts("hypot.default")(functools.partial(_scalar, "hypot", tirx.hypot))
+converts("copysign.Tensor", "copysign.Scalar")(
+    functools.partial(_scalar, "copysign", tirx.copysign)
+)
+for _name in ("erfc", "lgamma"):
+    converts(f"{_name}.default")(
+        functools.partial(_scalar, _name, functools.partial(_from_c, _name))
+    )
 
 
 def _reinterpreted(op: AtenOp, x: relax.Expr, dtype: str) -> relax.Expr:

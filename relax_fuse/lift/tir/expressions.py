@@ -63,6 +63,12 @@ _FUNCTIONS = _ROUNDINGS | {
     *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "erf", "sigmoid"),
     *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "fabs", "fmod", "copysign", "fma"),
 }
+#: Functions of C's library that TIR lacks, by the name and the type of a call of one.
+_EXTERNAL = {
+    (name + suffix, dtype): name
+    for name in ("erfc", "lgamma")
+    for suffix, dtype in (("f", "float32"), ("", "float64"))
+}
 _RENAMED = {"fabs": "abs", "fmod": "mod", "round": "nearbyint"}
 #: Functions with a quicker form that is good to the last place of a half.
 _APPROXIMATED = {"div", "exp", "sigmoid", "tanh", "erf"}
@@ -221,6 +227,8 @@ class Expressions:
         return differs if name == "ne" else op("logical_not", differs)
 
     def _call(self, name: str, exprs: Sequence[Any], dtype: str) -> Value:
+        if name == "call_pure_extern" and (known := _EXTERNAL.get((exprs[0].value, dtype))):
+            return op(known, cast(self._exact().value(exprs[1]), dtype))
         if name not in _FUNCTIONS | {"if_then_else", "likely", "isnan", "reinterpret"}:
             raise NotLiftable(f"it calls {name}")
         args = list(map((self._exact() if name in _ROUNDINGS else self).value, exprs))

@@ -33,20 +33,6 @@ def _angle(x: Any) -> Any:
     return math.pi * (x - x.round())
 
 
-@formula(aten.lgamma)
-def _log_gamma(x: Any) -> Any:
-    positive = torch.where(x < 0, 1 - x, x)
-    far = positive + _SHIFT
-    inverse = far.reciprocal()
-    tail = polynomial(inverse * inverse, [b / (n * (n - 1)) for n, b in _BERNOULLI.items()])
-    stirling = (far - 0.5) * far.log() - far + math.log(2 * math.pi) / 2 + tail * inverse
-    product = _rising(positive)[0]
-    # The reflection's sine shares the product's logarithm.
-    shift = torch.where(x < 0, _angle(x).sin().abs() / math.pi / product, product).log()
-    result = torch.where(x < 0, -stirling, stirling) - shift
-    return result.where((x != 1) & (x != 2), 0).where(~x.isinf(), math.inf)
-
-
 @formula(aten.digamma)
 def _digamma(x: Any) -> Any:
     positive = torch.where(x < 0, 1 - x, x)
@@ -120,7 +106,7 @@ def _incomplete(a: Any, x: Any) -> tuple[Any, Any]:
     integral, excess = integral * end / 2, (x - a) / a
     # Of x ** a * exp(-x) / gamma(a). For a large `a` its terms would cancel.
     stirling = a * (excess.log1p() - excess) + (a / (2 * math.pi)).log() / 2 - 1 / (12 * a)
-    height = torch.where(a > 1e3, stirling, a * x.log() - x - _log_gamma(a)).exp()
+    height = torch.where(a > 1e3, stirling, a * x.log() - x - a.lgamma()).exp()
     share = height * torch.where(is_below, (1 + x * integral) / a, integral)
     share = share.where(a.isfinite() & x.isfinite(), 0).where((a != x) | (a < 1e15), 0.5)
     is_defined = (a >= 0) & (x >= 0) & ((a != x) | (a.isfinite() & (a != 0)))

@@ -27,11 +27,6 @@ def _far_erfcx(x: Any) -> Any:
     return below / above * inverse / _ROOT_PI
 
 
-@formula(aten.erfc)
-def _erfc(x: Any) -> Any:
-    return torch.where(x < _FAR, 1 - x.erf(), _far_erfcx(x) * (-x * x).exp())
-
-
 @formula(aten.special_erfcx)
 def _erfcx(x: Any) -> Any:
     return torch.where(x < _FAR, (1 - x.erf()) * (x * x).exp(), _far_erfcx(x))
