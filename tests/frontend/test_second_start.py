@@ -184,8 +184,10 @@ class TestLibraries:
         finally:
             tvm_ffi.register_global_func(name, ours, override=True)
 
-    def test_without_a_linker_llvm_compiles_in_memory(self, is_built, monkeypatch, caplog):
-        monkeypatch.setenv("CXX", "false")
+    @pytest.mark.parametrize("broken", [{"CXX": "false"}, {"CXX": "", "CC": "", "PATH": ""}])
+    def test_without_a_linker_llvm_compiles_in_memory(self, broken, is_built, monkeypatch, caplog):
+        for name, value in broken.items():
+            monkeypatch.setenv(name, value)
         with caplog.at_level(logging.INFO, "relax_fuse"):
             assert is_built() and is_built()
         assert "no library is linked or loaded" in caplog.text

@@ -13,6 +13,7 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 from tvm.ir.transform import PassContext
+from tvm.support.cc import get_cc
 from tvm.target import Target
 
 from relax_fuse.disk import KernelCache, digest
@@ -32,7 +33,8 @@ def build_cached(mod: tvm.IRModule, target: Target) -> tvm_ffi.Module:
     built = tirx.build(mod, target)
 
     def link(path: Path) -> None:
-        built.export_library(str(path))
+        # Where TVM finds no compiler, it would try to run None.
+        built.export_library(str(path), cc=get_cc() or "c++")
         cache.put(key, path.read_bytes())
 
     return _loaded(link) or built
