@@ -9,12 +9,15 @@ namespace rf::gemm {
 // Two right operands that TMA loads. The first has `tiles` tiles.
 template <class First, class Second> struct Beside {
   static constexpr int kRoutes = kMapped, kParts = First::kParts;
-  static constexpr int kRows = First::kRows, kMappedRows = First::kMappedRows;
+  static constexpr int kRows = First::kRows;
   static constexpr bool kKMajor = First::kKMajor;
   First first;
   int tiles;
   Second second;
 
+  RF_INLINE int mapped_rows(int tile) const {
+    return tile < tiles ? first.mapped_rows(tile) : second.mapped_rows(tile - tiles);
+  }
   RF_INLINE void prefetch() const { first.prefetch(), second.prefetch(); }
   RF_INLINE auto open(int batch, int tile, int thread) const {
     const bool is_first = tile < tiles;

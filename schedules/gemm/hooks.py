@@ -50,9 +50,15 @@ class Hooks:
         return self._problem.extents[0] * self._down * self._across
 
     def emit(
-        self, routes: tuple[Route, ...], loaders: int, band: int, left_rows: Index | None = None
+        self,
+        routes: tuple[Route, ...],
+        loaders: int,
+        band: int,
+        left_rows: int | None = None,
+        *,
+        may_end_short: bool = False,
     ) -> None:
-        """`left_rows` is how many rows of a tile of the left operand are loaded, if not all."""
+        """`left_rows` is how many rows a stage holds of the left operand, if not a whole tile."""
         emitter, problem, (batch, m, n, _) = self._emitter, self._problem, self._problem.extents
         n = n if len(self._members) == 1 else self._across * self._tile_n
         emitter.compute(*problem.extents, self._steps)
@@ -61,10 +67,9 @@ class Hooks:
         self._tiles(f"gemm::DenseTiles<{shape}>{{{sizes}}}")
         self._steps_of()
         operands = OperandHooks(emitter, self._batch, loaders)
-        rows = int(left_rows.hi) if left_rows else self._tile_m
-        left = Tiled(problem.left, routes[0], rows, self._down, self._steps, loaded=left_rows)
-        operands.emit("a", left)
-        self._each("b", "beside", 1, functools.partial(self._rights, operands, routes[1:]))
+        tiled = functools.partial(Tiled, steps=self._steps, may_end_short=may_end_short)
+        operands.emit("a", tiled(problem.left, routes[0], left_rows or self._tile_m, self._down))
+        self._each("b", "beside", 1, functools.partial(self._rights, operands, tiled, routes[1:]))
         self.tensor_maps = operands.tensor_maps
         self._each("epilogue", "epilogues_beside", self._tile_n // 8, self._any_epilogue)
 
@@ -85,14 +90,17 @@ class Hooks:
         self._emitter.line(f"const auto {name} = {joined};")
 
     def _rights(
-        self, operands: OperandHooks, routes: Sequence[Route], member: Problem, name: str
+        self,
+        operands: OperandHooks,
+        tiled: Callable[..., Tiled],
+        routes: Sequence[Route],
+        member: Problem,
+        name: str,
     ) -> None:
         names = [name] if len(routes) == 1 else [f"{name}0", f"{name}1"]
         across = self._tiles_across(member)
         for own, right, route in zip(names, member.rights, routes, strict=True):
-            operands.emit(
-                own, Tiled(right, route, self._tile_n, across, self._steps, self._cluster)
-            )
+            operands.emit(own, tiled(right, route, self._tile_n, across, sharers=self._cluster))
         if len(routes) == 2:
             self._emitter.line(f"const auto {name} = gemm::paired({', '.join(names)});")
 

@@ -110,11 +110,12 @@ struct Hopper {
   template <class Tiles> RF_INLINE void load_tiles(Tiles tiles, A a, B b) const {
     Cursor<Stages> at;
     const int thread = kRoutes == kMapped ? 0 : threadIdx.x;
-    const int bytes = (a.mapped_rows + B::kMappedRows) * kLineBytes;
     for (int index = first_tile(); index < tiles.count(); index += tile_stride()) {
       const Tile tile = tiles[index];
       const Steps steps = own_steps(tile);
-      const auto fetch_a = a.open(tile.batch, tile.m * Cluster + rank(), thread);
+      const int m = tile.m * Cluster + rank();
+      const int bytes = (a.mapped_rows(m) + b.mapped_rows(tile.n)) * kLineBytes;
+      const auto fetch_a = a.open(tile.batch, m, thread);
       const auto fetch_b = b.open(tile.batch, tile.n, thread);
       _Pragma("unroll 1")
       for (int step = steps.first; step < steps.end; step += Ahead)

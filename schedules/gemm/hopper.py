@@ -9,7 +9,7 @@ from relax_fuse.emit.emitter import Emitter
 from relax_fuse.emit.launch import Launch, MainLoop
 from relax_fuse.emit.spelling import Parameters, c_type
 from relax_fuse.ir import dtypes
-from relax_fuse.ir.index import Index, as_index, ceil_div, extremum
+from relax_fuse.ir.index import as_index, ceil_div, extremum
 from relax_fuse.ir.value import TRUE
 from relax_fuse.target.options import Options
 
@@ -55,7 +55,7 @@ def _launch(problems: Sequence[Problem], tiling: Tiling, rows: float, options: O
     routes = problem.routes(has_tma=True)
     width = tiling.n * len(problem.rights)
     loaded = _loaded_rows(problem, routes[0], tiling.m, options)
-    stage_bytes = (int(loaded.hi) + width) * LINE_BYTES + _BARRIER_BYTES_PER_STAGE
+    stage_bytes = (loaded + width) * LINE_BYTES + _BARRIER_BYTES_PER_STAGE
     other_bytes = _MULTIPLYING_WARPS * 16 * 64 * dtypes.itemsize(problem.sum_dtype)
     other_bytes += 0 if problem.kernel.live is TRUE else _TILE_LIST_BYTES
     most = _MOST_STAGES if rows > 64 else _MOST_STAGES_FOR_FEW_ROWS
@@ -64,7 +64,7 @@ def _launch(problems: Sequence[Problem], tiling: Tiling, rows: float, options: O
 
     emitter = Emitter(Parameters([x for member in problems for x in member.kernel.outputs]))
     hooks = Hooks(emitter, problem, tiling.m, tiling.n, tiling.cluster, siblings)
-    hooks.emit(routes, loaders=_LOADERS, band=tiling.band, left_rows=loaded)
+    hooks.emit(routes, loaders=_LOADERS, band=tiling.band, left_rows=loaded, may_end_short=not options.is_linked)
     hooks.emit_scales(blocks=tiling.m // (64 if tiling.ping_pong else 128))
     define_wgmma(emitter, "multiply", width, problem.left, problem.rights[0])
     config = (
@@ -102,8 +102,8 @@ def _launch(problems: Sequence[Problem], tiling: Tiling, rows: float, options: O
     )
 
 
-def _loaded_rows(problem: Problem, route: Route, tile: int, options: Options) -> Index:
-    """TMA takes longer to fill rows with zeros than to load them, so it leaves those past M out."""
+def _loaded_rows(problem: Problem, route: Route, tile: int, options: Options) -> int:
+    """With few rows, a stage holds just those, which leaves room for more stages."""
     if route is not Route.MAPPED or not problem.left.is_k_major or options.is_linked or tile > 64:
-        return as_index(tile)
-    return extremum("min", ceil_div(problem.extents[1], 8) * 8, as_index(tile))
+        return tile
+    return int(min((ceil_div(problem.extents[1], 8) * 8).hi, tile))

@@ -21,13 +21,11 @@ enum Route {
 
 template <int Routes, bool KMajor, int Rows, class Open> struct Operand {
   static constexpr int kRoutes = Routes, kRows = Rows, kParts = 1;
-  static constexpr int kMappedRows = Routes == kMapped ? Rows : 0;
   static constexpr bool kKMajor = KMajor;
   Open open;
   u64 map;
-  // The map's box may hold fewer rows than a tile.
-  int mapped_rows = kMappedRows;
 
+  RF_INLINE int mapped_rows(int) const { return Routes == kMapped ? Rows : 0; }
   RF_INLINE void prefetch() const {
     if constexpr (Routes == kMapped) ptx::prefetch_map(map);
   }
@@ -50,15 +48,37 @@ struct Origin {
       : low(int(start & 0x3fffffff)), high(int(start >> 30 & 0x3fffffff)) {}
 };
 
-template <bool KMajor, int Rows, class Locate>
-RF_INLINE auto mapped(u64 map, int rows, Locate origin_of) {
+template <bool KMajor, int Rows, class Locate> RF_INLINE auto mapped(u64 map, Locate origin_of) {
   const auto open = [=](int batch, int tile, int) {
     const Origin at = origin_of(batch);
     return [=](int step) {
       return [=](auto sink) { sink.template map<KMajor, Rows>(map, tile * Rows, step, at); };
     };
   };
-  return Operand<kMapped, KMajor, Rows, decltype(open)>{open, map, rows};
+  return operand<kMapped, KMajor, Rows>(open, map);
+}
+
+// TMA takes several times longer to fill a row with zeros than to load it. So the last tile has a
+// map whose box holds only its `rows`, and the rest of its stage gives sums that none uses.
+struct LastTile {
+  u64 map;
+  int tile, rows;
+};
+template <class Whole> struct EndingIn : Whole {
+  LastTile last;
+
+  RF_INLINE int mapped_rows(int tile) const { return tile < last.tile ? Whole::kRows : last.rows; }
+  RF_INLINE void prefetch() const { Whole::prefetch(), ptx::prefetch_map(last.map); }
+};
+// A cluster may reach one tile further, and then loads the last again.
+template <int Rows, class Locate>
+RF_INLINE auto mapped_up_to(u64 map, LastTile last, Locate origin_of) {
+  const auto open = [=](int batch, int tile, int thread) {
+    const auto own = mapped<true, Rows>(tile < last.tile ? map : last.map, origin_of);
+    return own.open(batch, min(tile, last.tile), thread);
+  };
+  auto whole = operand<kMapped, true, Rows>(open, map);
+  return EndingIn<decltype(whole)>{whole, last};
 }
 
 // Lines that are evenly spaced only within runs of Run, as a page's are. A thread loads each run,
@@ -85,12 +105,14 @@ RF_INLINE auto mapped_in_runs(u64 map, int runs, Locate origin_of) {
 // Two right operands as one, so that both products of a gated pair come from one instruction.
 template <class First, class Second> struct Paired {
   static constexpr int kRoutes = First::kRoutes | Second::kRoutes, kParts = 2;
-  static constexpr int kRows = 2 * First::kRows,
-                       kMappedRows = First::kMappedRows + Second::kMappedRows;
+  static constexpr int kRows = 2 * First::kRows;
   static constexpr bool kKMajor = First::kKMajor;
   First first;
   Second second;
 
+  RF_INLINE int mapped_rows(int tile) const {
+    return first.mapped_rows(tile) + second.mapped_rows(tile);
+  }
   RF_INLINE void prefetch() const { first.prefetch(), second.prefetch(); }
   RF_INLINE auto open(int batch, int tile, int thread) const {
     const auto fetch_first = first.open(batch, tile, thread);

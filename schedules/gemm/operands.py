@@ -13,7 +13,7 @@ from relax_fuse.emit.tiling import Lanes, position
 from relax_fuse.emit.vectors import footprint, window
 from relax_fuse.ir import dtypes
 from relax_fuse.ir.axes import is_contiguous, stride
-from relax_fuse.ir.index import ONE, ZERO, Index, Var, as_index
+from relax_fuse.ir.index import ONE, ZERO, Index, Var, as_index, ceil_div
 from relax_fuse.ir.node import find, substitute
 from relax_fuse.ir.value import TRUE, Load, Value, as_masked_load, const, op
 from relax_fuse.target.hardware import VECTOR_BYTES
@@ -22,6 +22,8 @@ from relax_fuse.target.hardware import VECTOR_BYTES
 _ORIGIN_RADIX = as_index(2**30)
 #: A line of an operand tile; operands.cuh says how tiles are made of them.
 LINE_BYTES = 128
+#: TMA fills so many rows with zeros in the time that a step takes anyway.
+_FREE_ROWS = 16
 #: How many lines TMA may load at a time, where they are not all evenly spaced. Eight are swizzled.
 _RUN_LENGTHS = (64, 32, 16, 8)
 
@@ -127,8 +129,8 @@ class Tiled:
     steps: Index
     #: The blocks of a cluster that each load a share of it.
     sharers: int = 1
-    #: How many of a tile's rows TMA loads, where that is known only at launch.
-    loaded: Index | None = None
+    #: Whether the rows of a tile that lie past the operand's may hold anything, and not zeros.
+    may_end_short: bool = False
 
     @property
     def layout(self) -> str:
@@ -153,17 +155,18 @@ class OperandHooks:
             self._mapped_in_runs(name, tiled)
 
     def _mapped(self, name: str, tiled: Tiled) -> None:
-        operand = tiled.operand
+        operand, emitter, rows = tiled.operand, self._emitter, tiled.operand.rows.extent
         lines = (tiled.rows if operand.is_k_major else operand.depth) // tiled.sharers
-        arguments = f"{name}_map"
-        if (loaded := tiled.loaded) and loaded.constant is None:
-            self._emitter.compute(loaded)
-            arguments += f", int({self._emitter.text(loaded)})"
-        else:
-            loaded, arguments = as_index(lines), f"{arguments}, {tiled.rows}"
-        start = self._add_map(name, operand, loaded)
-        opening = f"gemm::mapped<{tiled.layout}>({arguments}, [=](int batch) {{"
-        with self._emitter.block(f"const auto {name} = {opening}", "});"):
+        start = self._add_map(name, operand, as_index(lines))
+        opening = f"gemm::mapped<{tiled.layout}>({name}_map"
+        is_short = (tiled.tiles * tiled.rows - rows).hi > _FREE_ROWS
+        if tiled.may_end_short and is_short and operand.is_k_major and tiled.sharers == 1:
+            last = ceil_div(rows, tiled.rows) - 1, ((rows - 1) % tiled.rows // 8 + 1) * 8
+            self._add_map(f"{name}_last", operand, last[1])
+            emitter.compute(*last)
+            fields = ", ".join(f"int({emitter.text(x)})" for x in last)
+            opening = f"gemm::mapped_up_to<{tiled.rows}>({name}_map, {{{name}_last_map, {fields}}}"
+        with emitter.block(f"const auto {name} = {opening}, [=](int batch) {{", "});"):
             self._return_origin(start)
 
     def _mapped_in_runs(self, name: str, tiled: Tiled) -> None:
