@@ -34,6 +34,8 @@ from relax_fuse.kinds.pointwise import PointwiseKernel
 from relax_fuse.kinds.row import RowKernel, is_short
 from relax_fuse.kinds.scatter import ScatterKernel
 
+from .reductions import is_window
+
 #: Short products with a side up to this, and this many results or more, would leave tiles empty.
 _THIN_SIDE, _MANY_RESULTS = 8, 1 << 16
 _MOST_UNROLLED_PARTS = 4
@@ -56,6 +58,7 @@ class Group:
         self.uses: dict[Tensor, list[Load]] = {root.tensor: [output]}
         self.definitions: dict[Load, Value] = {}
         self.ops: set[SourceOp] = set()
+        self.has_windows = False
         #: The groups that load what this one stores, or overwrite what it loads or stores.
         self.readers: set[Group] = set()
 
@@ -105,6 +108,7 @@ class Group:
     def fuse(self, stage: Stage) -> None:
         """Computes `stage` wherever it is used."""
         self.ops.update(stage.ops)
+        self.has_windows |= is_window(stage)
         while uses := self.uses.get(stage.tensor):
             body = _instance(stage, uses[-1])
             if stage.running:
@@ -167,6 +171,7 @@ class Group:
         self.outputs += guest.outputs
         self.definitions |= guest.definitions
         self.ops |= guest.ops
+        self.has_windows |= guest.has_windows
         self.readers |= guest.readers
         self.position = min(self.position, guest.position)
         for uses in guest.uses.values():

@@ -250,6 +250,8 @@ class _Planner:
         mapping = host.kind.alignment(host, guest, tensor)
         if mapping is None or self._share_only_positions(host, guest, tensor):
             return False
+        if guest.has_windows and host.kind is not PointwiseKernel:
+            return False
         return self._absorb(host, guest, mapping)
 
     def _merge_counters(self) -> None:

@@ -15,6 +15,7 @@ from relax_fuse.ir.ordering import Prefix
 from relax_fuse.ir.running import Running
 from relax_fuse.ir.stage import Scatter, Stage
 from relax_fuse.ir.value import (
+    TRUE,
     Load,
     Lookup,
     Reduce,
@@ -29,7 +30,7 @@ from relax_fuse.kinds.gemm import GemmKernel, is_operand, products_among, sides_
 from relax_fuse.kinds.matrix_vector import is_matrix_vector
 from relax_fuse.kinds.ordering import OrderingKernel, ScanKernel
 from relax_fuse.kinds.pointwise import PointwiseKernel
-from relax_fuse.kinds.row import RowKernel
+from relax_fuse.kinds.row import RowKernel, is_short
 
 from .abilities import Abilities
 from .cost import DEEPEST_INDEX, FREE_INSTRUCTIONS, ROUND_TRIP_INSTRUCTIONS, Cost
@@ -180,6 +181,8 @@ class Policy:
             return f"each element of the product would be computed {_times(repeats)}"
         if group.kind not in (PointwiseKernel, RowKernel):
             return None
+        if group.has_windows and not (is_short(instances[0]) or is_window(stage)):
+            return "the reader's windows overlap, and a row kernel would load each of them anew"
         axes, first, finer = group.split_axes(instances[0])
         if factors(stage.reduction):
             if group.kind is PointwiseKernel and factors(first):
@@ -223,7 +226,8 @@ class Policy:
         axes, fine, _ = group.split_axes(use)
         rows = estimate(size(fine.free))
         return (
-            fine.free < set(axes)
+            not group.has_windows
+            and fine.free < set(axes)
             and rows <= estimate(statistic.tensor.size)
             and RowKernel.can_lay_out(axes, fine.free, reduction)
             and not self._starves(axes, fine.free)
@@ -280,9 +284,11 @@ def _against_ordered(stage: Stage, groups: Sequence[Group]) -> str | None:
 
 def _is_copy(stage: Stage) -> bool:
     """Whether it only moves whole rows, which a loader does asynchronously."""
-    source = as_masked_load(before_widening(stage.body))
+    source = as_masked_load(narrow := before_widening(stage.body))
     if not isinstance(source, Load):
         return False
+    if narrow is not stage.body and source.mask is TRUE and not find(Lookup, [source]):
+        return True  # However a view is strided, storing it wider helps no loader.
     return not stage.axes or stride(source.offset, stage.axes[-1]) is ONE
 
 

@@ -182,3 +182,15 @@ def test_a_gate_that_is_broadcast_over_pixels_is_no_score():
 
     shapes = (8, 16), (16, 144), (8, 900, 144), (144, 24)
     assert "attention" not in kinds(excited, *(normal(*shape) for shape in shapes))
+
+
+def test_halves_that_are_widened_after_a_transpose_reach_the_tensor_cores():
+    """PyTorch spells `baddbmm` so."""
+
+    def widened(q, k, v):
+        keys = op.astype(op.permute_dims(k, (0, 1, 3, 2)), "float32")
+        weights = op.nn.softmax(op.matmul(op.astype(q, "float32"), keys))
+        return op.matmul(op.astype(weights, "float16"), v)
+
+    (kernel,) = relax_fuse.explain(module(widened, *[normal(2, 2, 200, 64)] * 3), H100).kernels
+    assert kernel.schedules[0].startswith("wgmma")

@@ -161,3 +161,12 @@ def test_a_depthwise_filter_keeps_its_windows_and_its_epilogue_before_a_mean(
         module(build, f16(2, 8, 14, 14), f16(8, 1, 3, 3)), device=device
     ).kernels
     assert "windows" in first.schedules[0] and list(second.ops) == ["mean"]
+
+
+def test_a_pool_after_a_norm_keeps_its_windows(device):
+    def build(x):
+        centred = bind(x - op.mean(x, (1, 2, 3), keepdims=True))
+        return nn.avg_pool2d(centred, 3, padding=1) - centred
+
+    _, pool = assert_fused(module(build, f16(2, 8, 14, 14)), device=device).kernels
+    assert "windows" in pool.schedules[0]
