@@ -64,7 +64,13 @@ def _launch(problems: Sequence[Problem], tiling: Tiling, rows: float, options: O
 
     emitter = Emitter(Parameters([x for member in problems for x in member.kernel.outputs]))
     hooks = Hooks(emitter, problem, tiling.m, tiling.n, tiling.cluster, siblings)
-    hooks.emit(routes, loaders=_LOADERS, band=tiling.band, left_rows=loaded, may_end_short=not options.is_linked)
+    hooks.emit(
+        routes,
+        loaders=_LOADERS,
+        band=tiling.band,
+        left_rows=loaded,
+        may_end_short=not options.is_linked,
+    )
     hooks.emit_scales(blocks=tiling.m // (64 if tiling.ping_pong else 128))
     define_wgmma(emitter, "multiply", width, problem.left, problem.rights[0])
     config = (

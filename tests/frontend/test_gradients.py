@@ -78,3 +78,32 @@ def test_norms_that_keep_statistics(backend_modules, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     where = backend_modules.lenient, backend_modules.device
     assert_trains_as_in_eager(Convolutional(), torch.randn(2, 3, 2, 8, 8), *where)
+
+
+@pytest.mark.parametrize(
+    ("shape", "reduction", "is_weighted"),
+    [
+        ((6, 5), "mean", True),
+        ((6, 5), "none", False),
+        ((2, 5, 3, 4), "none", True),
+        ((5,), "sum", True),
+    ],
+)
+def test_the_gradient_of_cross_entropy_scatters_nothing(
+    shape, reduction, is_weighted, backend_modules
+):
+    device = backend_modules.device
+    logits = torch.randn(shape, device=device, requires_grad=True)
+    targets = torch.randint(4, (shape[0], *shape[2:]) if len(shape) > 1 else (), device=device)
+    weight = torch.rand(5, device=device) if is_weighted else None
+
+    def loss(x):
+        ignored = 1 if len(shape) > 1 else -100
+        return F.cross_entropy(x, targets, weight, ignore_index=ignored, reduction=reduction) ** 2
+
+    fast = torch.compile(loss, backend=backend_modules.backend, fullgraph=True)
+    with torch.enable_grad():
+        ours, theirs = (torch.autograd.grad(call(logits).sum(), logits) for call in (fast, loss))
+    torch.testing.assert_close(ours, theirs)
+    _, backward = backend_modules
+    assert "scatter" not in backward.script()

@@ -12,6 +12,7 @@ from . import (  # noqa: F401  They fill SPELLINGS.
     gamma,
     gaussian,
     grids,
+    losses,
     orders,
     polynomials,
     searches,
