@@ -46,14 +46,14 @@ def channels_last(
     stages: Sequence[Stage], needed: Collection[Tensor], hardware: Hardware
 ) -> tuple[list[Stage], set[Tensor]]:
     """Returns the new stages, and the copies among them, which must be stored."""
-    if not hardware.has_mma or not any(map(_is_large_product, stages)):
+    if not hardware.has_mma or not any(map(is_large_product, stages)):
         return list(stages), set()
     layouts = _Layouts(stages, needed)
     arranged = [new for stage in stages for new in layouts.arrange(stage)]
     return _with_axes_moved(arranged, layouts.last_axes), set(layouts.copies.values())
 
 
-def _is_large_product(stage: Stage) -> bool:
+def is_large_product(stage: Stage) -> bool:
     total = stage.reduction
     if not total or stage.running or any(len(use.indices) < 3 for use in stage.loads):
         return False
@@ -84,7 +84,7 @@ class _Layouts:
 
     def arrange(self, stage: Stage) -> list[Stage]:
         """`stage`, after any copies that it needs."""
-        if not _is_large_product(stage):
+        if not is_large_product(stage):
             return [stage]
         whole = self._with_paddings(stage)
         if (total := whole.reduction) is None:

@@ -5,6 +5,7 @@ Every no comes with its reason.
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Collection, Sequence
 
 from relax_fuse.ir import dtypes
@@ -23,6 +24,7 @@ from relax_fuse.ir.value import (
     Value,
     as_masked_load,
     before_widening,
+    cast,
     factors,
 )
 from relax_fuse.kinds.attention import AttentionKernel, is_per_key
@@ -161,9 +163,22 @@ class Policy:
         )
         is_plain = len(uses) <= 2 and not any(use.mask.free for use in uses)
         is_plain = is_plain and not needs_it_stored(products[0], uses)
-        if has_room and is_plain and _repeats(stage, group) <= 1:
+        is_open = has_room and is_plain and _repeats(stage, group) <= 1
+        if is_open and not self._strands(stage, products[0], group):
             return None
         return f"it runs in the epilogue of {products[0].ops[0].name}, which the reader cannot join"
+
+    def _strands(self, stage: Stage, product: Stage, group: Group) -> bool:
+        """Whether `stage` only narrows a product that would then be stored wide."""
+        sums = [use for use in stage.loads if use.tensor is product.tensor]
+        is_narrowing = len(sums) == 1 and stage.body is cast(sums[0], stage.tensor.dtype)
+        if not is_narrowing or stage.tensor.itemsize >= product.tensor.itemsize or product.running:
+            return False
+        bodies = [stage.at(use) for use in group.uses[stage.tensor]]
+        uses = [use for use in find(Load, bodies) if use.tensor is product.tensor]
+        trial = copy.copy(group)
+        trial.uses = {**group.uses, product.tensor: uses}
+        return bool(uses) and self._against_reduction(product, trial) is not None
 
     def _against_reduction(self, stage: Stage, group: Group) -> str | None:
         uses = group.uses[stage.tensor]

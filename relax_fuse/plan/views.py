@@ -12,6 +12,7 @@ from relax_fuse.ir.stage import SourceOp, Stage, inline
 from relax_fuse.ir.value import TRUE, Const, Load, Lookup, Tensor, factors
 
 from .cost import DEEPEST_INDEX
+from .layouts import is_large_product
 
 
 def fold_views(
@@ -64,10 +65,19 @@ def _scrambled_operands(
 ) -> set[Tensor]:
     """Operands of a product that rearrange something computed, as merging attention's heads does.
 
-    The producer can store them in order for nothing, and TMA can then load them.
+    The producer can store them in order for nothing, and TMA can then load them. So it can the
+    weights of a convolution, whose channels need an axis of their own to be moved last.
     """
-    if stage.reduction is None or not factors(stage.reduction):
+    if (total := stage.reduction) is None:
         return set()
+    k = total.axis
+    slides = any(k in x.free and len(x.free) > 1 for use in stage.loads for x in use.indices)
+
+    def is_scrambled(use: Load, source: Load) -> bool:
+        if stride(source.offset, k) is None:
+            return factors(total) is not None
+        return slides and len(source.indices) < len(use.indices) and is_large_product(stage)
+
     return {
         use.tensor
         for use in stage.loads
@@ -75,7 +85,7 @@ def _scrambled_operands(
         and isinstance(source := foldable[use.tensor].at(use), Load)
         and source.tensor in computed
         and source.tensor.size is use.tensor.size
-        and stride(source.offset, stage.reduction.axis) is None
+        and is_scrambled(use, source)
     }
 
 

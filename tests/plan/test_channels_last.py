@@ -131,3 +131,12 @@ def test_images_that_are_not_whole_vectors_are_stored_in_shorter_runs(device, si
         mod, device="emulator", target=target_for("sm_90a", "emulator")
     ).cuda_source
     assert f"gemm::in_runs<{4 if side == 6 else 1}>(" in source
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_weights_that_are_normalised_as_a_matrix_get_their_channels_last(device, groups):
+    def build(x, w):
+        rows = op.reshape(w, (1, 48, 144))
+        return nn.conv2d(x, op.reshape(nn.softmax(rows), (48, 16, 3, 3)), groups=groups)
+
+    assert fused(module(build, f16(2, 16 * groups, 9, 9), f16(48, 16, 3, 3)), device)[-1] == "gemm"

@@ -170,3 +170,12 @@ def test_a_pool_after_a_norm_keeps_its_windows(device):
 
     _, pool = assert_fused(module(build, f16(2, 8, 14, 14)), device=device).kernels
     assert "windows" in pool.schedules[0]
+
+
+def test_a_product_that_must_be_stored_is_narrowed_first():
+    def shifted(q, k):
+        scores = op.astype(op.matmul(q, k, out_dtype="float32"), "float16")
+        return cut(op.reshape(cut(op.reshape(scores, (96, 48)), 0, 1, 96), (48, 95)), 1, 0, 48)
+
+    product, _ = explain(shifted, f16(48, 64), f16(64, 96)).kernels
+    assert list(product.ops) == ["matmul", "astype"]

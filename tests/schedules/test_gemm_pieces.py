@@ -13,6 +13,7 @@ from relax_fuse.checker.fuzz.generate import generate
 from relax_fuse.emulator import KernelFault
 from relax_fuse.guard.findings import GuardError
 from relax_fuse.plan import pieces
+from relax_fuse.schedules.gemm import thin_tiles
 from relax_fuse.schedules.gemm.pieces import _Work
 from relax_fuse.testing import assert_fused
 
@@ -293,12 +294,13 @@ class TestOnSmallShapes:
         assert_reduced(module(build, *head(66, 72)[:2], ((66, 72), "float32")), device)
 
     @pytest.mark.slow
-    @pytest.mark.xfail(strict=True, reason="with symbolic rows, the norm takes a launch of its own")
-    def test_greedy_decoding_keeps_its_norm_in_the_thin_kernel(self, device):
+    def test_greedy_decoding_keeps_its_norm_in_the_thin_kernel(self, device, monkeypatch):
+        monkeypatch.setattr(thin_tiles, "_FEWEST_WEIGHTS_FOR_RANGES", 1)
+
         def build(x, scale, w):
             return op.argmax(linear(nn.rms_norm(x, scale, -1), w), -1)
 
-        mod = module(build, (("m", 64), "float16"), ((64,), "float16"), ((200, 64), "float16"))
+        mod = module(build, (("m", 64), "float16"), ((64,), "float16"), ((520, 64), "float16"))
         assert_reduced(mod, device, kernels=["gemm", "row"])
 
     @pytest.mark.slow
