@@ -47,7 +47,16 @@ MODELS = {
 }
 
 
-_RESNET_BATCH, _IMAGE_SIZE = 32, 224
+_IMAGE_BATCH, _IMAGE_SIZE = 32, 224
+_RESNET = {"model_type": "resnet", "layer_type": "basic"}
+#: The arguments of each configuration. Those with stages have two layers in each.
+_IMAGE_MODELS: dict[str, dict[str, Any]] = {
+    "resnet18": {**_RESNET, "hidden_sizes": [64, 128, 256, 512], "depths": [2] * 4},
+    "vit": {"model_type": "vit", "num_hidden_layers": 2},
+    "convnext": {"model_type": "convnext", "depths": [2] * 4, "layer_scale_init_value": 1.0},
+    "swin": {"model_type": "swin", "depths": [2] * 4},
+}
+_TINY_RESNET = {**_RESNET, "embedding_size": 4, "hidden_sizes": [4, 8], "depths": [2] * 2}
 
 #: What `bench` runs, and at which sizes. Neither peer can run Mixtral here: stock TVM would copy
 #: an expert's weights for each token, and PyTorch waits for the GPU to learn the experts' loads.
@@ -57,7 +66,7 @@ BENCHMARKS = {
         for name, model in MODELS.items()
         if name != "mixtral"
     },
-    "resnet18": f"batch={_RESNET_BATCH} size={_IMAGE_SIZE}",
+    **dict.fromkeys(_IMAGE_MODELS, f"batch={_IMAGE_BATCH} size={_IMAGE_SIZE}"),
 }
 
 
@@ -66,13 +75,10 @@ def make_model(
 ) -> Any:
     """A `torch.nn.Module`, on the default device, that returns the last hidden state."""
     torch, transformers = (require(package, name) for package in ("torch", "transformers"))
-    if name == "resnet18":
-        widths = [4, 8] if tiny else [64, 128, 256, 512]
-        config = transformers.ResNetConfig(
-            embedding_size=widths[0],
-            hidden_sizes=widths,
-            depths=[2] * len(widths),
-            layer_type="basic",
+    if name in _IMAGE_MODELS:
+        is_tiny = tiny and name == "resnet18"
+        config = transformers.AutoConfig.for_model(
+            **_TINY_RESNET if is_tiny else _IMAGE_MODELS[name]
         )
     else:
         sizes = MODELS[name].tiny if tiny else MODELS[name].full
@@ -97,6 +103,6 @@ def make_model(
 def make_input(name: str, model: Any) -> Any:
     """Random token ids or images, at the benchmark's sizes."""
     torch = require("torch", name)
-    if name == "resnet18":
-        return torch.randn(_RESNET_BATCH, 3, _IMAGE_SIZE, _IMAGE_SIZE, dtype=model.model.dtype)
+    if name in _IMAGE_MODELS:
+        return torch.randn(_IMAGE_BATCH, 3, _IMAGE_SIZE, _IMAGE_SIZE, dtype=model.model.dtype)
     return torch.randint(model.model.config.vocab_size, (MODELS[name].batch, MODELS[name].tokens))
