@@ -13,6 +13,7 @@ from .candidates import computable, is_product, pending
 from .compare import Comparison, compare_part, either, outside
 from .reference import Bounded, Replay, Trace
 from .reference.bounds import Array
+from .reference.memo import Memo
 from .reference.replay import Known, Source, stored
 from .reference.selections import Part, Selection, is_whole, pick, whole
 from .reference.steps import Deferred
@@ -97,6 +98,8 @@ class Matcher:
         self._trace, self._steps, self._witness = trace, trace.steps, witness
         self._outputs = dict.fromkeys(leaves(trace.outputs))
         self._latest: tuple[Context, Replay] | None = None
+        # Past a tensor that fits nothing, each kernel is tried in many contexts that differ little.
+        self._memo = Memo()
 
     @staticmethod
     def suits(array: Array, x: Bounded) -> bool:
@@ -170,15 +173,18 @@ class Matcher:
             wider = self._beyond(known, reached)
             most_sums = _MOST_SUMS_IF_SAMPLED if self.samples else _MOST_SUMS
             ahead = pending(self._steps, self._outputs, wider, most_sums)
-            replay, suited = Replay(self._steps, wider, self.settled), set(alike) - reached
+            replay, suited = self._replay_from(wider), set(alike) - reached
             for x in itertools.islice((x for x in ahead if x in suited), _MOST_PENDING):
                 yield x, replay, False
+
+    def _replay_from(self, known: Known) -> Replay:
+        return Replay(self._steps, known, self.settled, memo=self._memo)
 
     def _direct_replay(self, context: Context) -> Replay:
         """A kernel's results share most of their work."""
         if self._latest is None or self._latest[0] != context:
             known = Reading.merged(context).known
-            self._latest = context, Replay(self._steps, known, self.settled)
+            self._latest = context, self._replay_from(known)
         return self._latest[1]
 
     def _beyond(self, known: Known, reached: set[Bounded]) -> Known:
@@ -194,7 +200,7 @@ class Matcher:
         reached = {*known, *itertools.takewhile(lambda y: self._steps.place(y) <= last, ahead)}
         if x in reached or x not in self._steps.variables:
             return self._direct_replay(context)
-        return Replay(self._steps, self._beyond(known, reached), self.settled)
+        return self._replay_from(self._beyond(known, reached))
 
     def expectation(self, x: Bounded, is_needed: bool) -> Part:
         """For an output that no kernel was seen to write, or that comes after a fault."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 
 from . import functions
 from .arithmetic import cast, divide, square, subtract
+from .blas import on_one_thread
 from .bounds import (
     FLOAT32_MAX,
     FLOAT32_TINY,
@@ -32,6 +34,8 @@ LONGEST_CHAIN = 8192
 # Hopper's tensor cores keep 13 bits of a sum of fp8 products, over up to 128 of them. This is the
 # error that leaves, relative to the sum of the products' magnitudes.
 FP8_SUM_ERROR = 2.0**-10
+# Operands of up to this many elements take one thread a few milliseconds at most.
+_LARGEST_UNSHARED = 2**18
 
 
 def _with_rounding(total: Bounded, size: Array, terms: Any, eps: float) -> Bounded:
@@ -186,6 +190,14 @@ def sum_of_products(
     contract: Callable[[Array, Array], Any], a: Bounded, b: Bounded, terms: int
 ) -> Bounded:
     """A sum of `terms` products of an element of `a` and one of `b`."""
+    is_small = max(a.value.size, b.value.size) <= _LARGEST_UNSHARED
+    with on_one_thread() if is_small else nullcontext():
+        return _sum_of_products(contract, a, b, terms)
+
+
+def _sum_of_products(
+    contract: Callable[[Array, Array], Any], a: Bounded, b: Bounded, terms: int
+) -> Bounded:
     result = Bounded.exactly(contract(a.value, b.value), a.dtype)
     exact = a.is_exact and b.is_exact
     if not is_float(a.dtype):

@@ -4,6 +4,7 @@ import heapq
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from .attention import has_quick_form, moved_roundings, quick_form, rounded_anyw
 from .bounds import Array, Bounded, epsilon, is_float
 from .collectives import with_all_ranks
 from .hidden_keys import Rule, hiding_rules
+from .memo import Memo
 from .registry import Kind
 from .sampling import with_samples
 from .selections import (
@@ -128,7 +130,8 @@ class Replay:
     """What a right program may make of `known`. Values that it has worked out are kept.
 
     `elsewhere` is what is known beyond that, for the operands that other ranks are sent. With
-    `hiding`, attention leaves out the keys that its masks hide.
+    `hiding`, attention leaves out the keys that its masks hide. Replays that share a `memo` bound
+    a step once for the same operands.
     """
 
     def __init__(
@@ -139,9 +142,10 @@ class Replay:
         *,
         sampling: bool = False,
         hiding: bool = False,
+        memo: Memo | None = None,
     ) -> None:
         self._steps, self._known, self._elsewhere = steps, known, elsewhere or {}
-        self._rng = np.random.default_rng(0) if sampling else None
+        self._sampling, self._memo = sampling, None if hiding else memo
         self._parts: dict[Bounded, Part] = {}
         self._rounded_anywhere: set[Bounded] = set()
         #: Values that follow from a sum of uncertain terms, whose worst case is far too wide.
@@ -179,7 +183,12 @@ class Replay:
                 return bounds
         if self._sampler is None:
             self._sampler = Replay(
-                self._steps, self._known, self._elsewhere, sampling=True, hiding=self._hiding
+                self._steps,
+                self._known,
+                self._elsewhere,
+                sampling=True,
+                hiding=self._hiding,
+                memo=self._memo,
             )
             self._sampler._demands = self._demands
         size = max(
@@ -294,7 +303,11 @@ class Replay:
             source = stored(x.stored)
         if source is None:
             return Part.all_of(x).within(selection)
-        self._parts[x] = Part(source(selection), selection, x.shape)
+        if self._memo and is_whole(selection) and not isinstance(x, Deferred):
+            bounds = self._memo.get(source, partial(source, selection))
+        else:
+            bounds = source(selection)
+        self._parts[x] = Part(bounds, selection, x.shape)
         return self._parts[x].bounds
 
     def _compute(self, x: Bounded, demand: Demand) -> None:
@@ -314,23 +327,37 @@ class Replay:
         is_quick = has_quick_form(step, self._steps.readers)
         if is_quick := is_quick and not self._is_stored(step.operands[0]):
             demand = replace(demand, compute=quick_form(step, demand.compute))
-        is_as_recorded = not (step.is_deferred or is_loose or is_quick or step in self._rules)
-        if is_as_recorded and leaves(operands) == leaves(step.operands):
-            outcome = step.result
+        is_changed = step.is_deferred or is_loose or is_quick or step in self._rules
+        is_as_recorded = not is_changed and leaves(operands) == leaves(step.operands)
+
+        def work_out() -> Any:
+            outcome = (
+                step.result if is_as_recorded else self._bound(step, demand, operands, is_loose)
+            )
+            if not self._sampling:
+                return outcome
+            # Seeded by the step, so that its draws are unlike those of any step in the memo.
+            rng = np.random.default_rng(self._steps.order[step])
+            return with_samples(outcome, demand.compute, operands, step.kind, rng)
+
+        if self._memo and not step.is_deferred:
+            key = step, is_loose, is_quick, self._sampling, *leaves(operands)
+            outcome = self._memo.get(key, work_out)
         else:
-            try:
-                unrounded = demand.compute(operands)
-            except (ValueError, IndexError, TypeError) as error:
-                raise step.refusal(error) from error
-            if is_whole(demand.result) and _shapes(unrounded) != _shapes(step.result):
-                unrounded = step.result  # Later steps were made for the shape that data gave it.
-            outcome = step.rounded(unrounded, self._steps.contraction)
-            outcome = rounded_anywhere(outcome, unrounded) if is_loose else outcome
-        if self._rng is not None:
-            outcome = with_samples(outcome, demand.compute, operands, step.kind, self._rng)
+            outcome = work_out()
         if (step.kind.sums or step.op == "max") and not self._has_met_nan:
             self._has_met_nan = any(np.isnan(y.value).any() for y in leaves(outcome))
         self._keep(results, leaves(outcome), demand.result)
+
+    def _bound(self, step: Step, demand: Demand, operands: Any, is_loose: bool) -> Any:
+        try:
+            unrounded = demand.compute(operands)
+        except (ValueError, IndexError, TypeError) as error:
+            raise step.refusal(error) from error
+        if is_whole(demand.result) and _shapes(unrounded) != _shapes(step.result):
+            unrounded = step.result  # Later steps were made for the shape that data gave it.
+        outcome = step.rounded(unrounded, self._steps.contraction)
+        return rounded_anywhere(outcome, unrounded) if is_loose else outcome
 
     def _keep(self, values: Iterable[Bounded], bounds: Iterable[Bounded], at: Selection) -> None:
         for x, own in zip(values, bounds, strict=True):
