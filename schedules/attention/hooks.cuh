@@ -80,12 +80,12 @@ RF_INLINE Scoring<Open, Finish, Epilogue> scoring(Open open, Finish finish, Epil
 // The sizes of a kernel, and what kind of reduction it makes. Depth and Width are the features of
 // a key and a value, rounded up to 16.
 template <class Element, class Staged, int Rows, int Keys, int Depth, int Width, bool HasPeak,
-          bool MayRedo>
+          bool MayRedo, bool IsQuick>
 struct Shape {
   using T = Element;
   using Sum = Staged;
   static constexpr int kRows = Rows, kKeys = Keys, kDepth = Depth, kWidth = Width;
-  static constexpr bool kHasPeak = HasPeak, kMayRedo = MayRedo;
+  static constexpr bool kHasPeak = HasPeak, kMayRedo = MayRedo, kIsQuick = IsQuick;
 
   // An operand arrives in blocks that are one 128-byte line deep.
   static constexpr int kLine = 128 / sizeof(T), kColumns = (Width + 63) / 64 * 64;

@@ -60,7 +60,7 @@ class Hooks:
     def shape(self) -> str:
         problem = self._problem
         sizes = self._rows, self._keys, problem.depth, problem.width
-        kinds = problem.kernel.running.peak is not None, self._reach.may_redo
+        kinds = problem.kernel.running.peak is not None, self._reach.may_redo, problem.is_quick
         fields = [c_type(problem.dtype), c_type(self.sum_dtype), *map(str, (*sizes, *kinds))]
         return f"attention::Shape<{', '.join(fields).lower()}>"
 
@@ -145,7 +145,7 @@ class Hooks:
             steps = Var("step", self._reach.steps + 1), Var("step", key.extent // keys)
             (anywhere, exists), (inside, _) = map(at, steps)
             scale, (some, plain) = 1.0, (anywhere(masks.score), inside(masks.plain_score))
-            if running.peak and problem.dtype != "float32":
+            if running.peak and problem.is_quick:
                 scale, (some, plain) = _with_one_factor([some, plain], unrolled)
             dead = const(-math.inf if running.peak else 0, "float32")
             some = op("select", op("logical_and", anywhere(masks.visible), exists), some, dead)

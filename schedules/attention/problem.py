@@ -32,6 +32,11 @@ class Problem:
         return self.queries.value.dtype
 
     @property
+    def is_quick(self) -> bool:
+        """Whether its terms are rounded to halves, which hides the errors of quick forms."""
+        return self.dtype != "float32" and self.kernel.running.mixed is not None
+
+    @property
     def batch(self) -> Var:
         return self.kernel.axes[0]
 

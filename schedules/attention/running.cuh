@@ -20,7 +20,7 @@ template <class Shape> struct Running {
   // Halves keep their base until a term would pass 2 to this power, so that most steps need no
   // shuffle and no repair. With much more, rounding a row's largest weight would double its error.
   static constexpr f32 kSlack = 3.0f;
-  static constexpr bool kIsQuick = sizeof(T) == 2;
+  static constexpr bool kIsQuick = Shape::kIsQuick;
 
   // Terms are exp(score - base). Until `close`, the peak and the total are this thread's share.
   f32 peak[2], base[2], total[2] = {};

@@ -56,9 +56,10 @@ def _crossing(kernel: Kernel) -> Crossing | None:
             return Crossing(kernel, written, read, access.offset)
     # A gather within each row stays near its neighbours along the rows of its indices.
     for access in (x for x in heaviest(kernel.loads) if contiguous(x.offset) is None):
-        for indices in find(Load, [access.offset]):
+        lookups = (x for term in access.offset.terms for x in term if isinstance(x, Lookup))
+        for indices in (x.value for x in lookups if isinstance(x.value, Load)):
             read = contiguous(indices.offset)
-            if read not in (None, written) and written in indices.free:
+            if read is not None and read is not written and written in indices.free:
                 return Crossing(kernel, written, read, indices.offset, _MOST_LANES_OF_INDICES)
     return None
 

@@ -173,7 +173,8 @@ def test_a_total_errs_by_the_rounding_of_its_peak(peak, dtype, error, is_right):
     assert (follow(Trace(mod, inputs), seen).fault is None) == is_right
 
 
-def test_attention_that_returns_its_total_under_a_large_bias_passes(device):
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_attention_that_returns_its_total_under_a_large_bias_passes(device, dtype):
     def build(q, k, bias, v):
         scores = op.matmul(q, op.permute_dims(k), out_dtype="float32")
         return total_and_product(scores, bias, v)
@@ -181,7 +182,7 @@ def test_attention_that_returns_its_total_under_a_large_bias_passes(device):
     bias = np.zeros((70, 24), "float32")
     bias[:, 3] = np.linspace(100, 900, 70)
     k, v = uniform(2, 24, 64).astype("float16")
-    inputs = [np.zeros((70, 64), "float16"), k, bias, v]
+    inputs = [np.zeros((70, 64), "float16"), k, bias, v.astype(dtype)]
     report = assert_fused(module(build, *inputs), inputs, device=device)
     assert {kernel.kind for kernel in report.kernels} == {"attention"}
 
