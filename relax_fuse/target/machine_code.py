@@ -1,8 +1,9 @@
-"""Keeps what NVRTC makes of our kernels in the disk cache."""
+"""Has NVRTC compile our kernels for the architecture that they need, through the disk cache."""
 
 from __future__ import annotations
 
 import os
+from contextlib import nullcontext
 from pathlib import Path
 
 import tvm
@@ -11,6 +12,8 @@ from tvm.support import nvcc
 from tvm.target import Target
 
 from relax_fuse.disk import KernelCache, digest
+
+from .options import machine_code_for
 
 _CALLBACK = "tvm_callback_cuda_compile"
 _OUR_CODE = "namespace rf"
@@ -36,7 +39,15 @@ def _uses_nvrtc() -> bool:
 
 
 def _compile(source: str) -> bytes:
-    cache = KernelCache.current() if _uses_nvrtc() and _OUR_CODE in source else None
+    if _OUR_CODE not in source:
+        return bytes(nvcc.tvm_callback_cuda_compile(source))
+    scope = Target.current(allow_none=True)
+    with machine_code_for(scope) if scope and "arch" in scope.attrs else nullcontext():
+        return _compile_ours(source)
+
+
+def _compile_ours(source: str) -> bytes:
+    cache = KernelCache.current() if _uses_nvrtc() else None
     if cache is None:
         return bytes(nvcc.tvm_callback_cuda_compile(source))
     key = digest("machine code", source, *_compiler())

@@ -153,6 +153,7 @@ def test_machine_code_is_cached_by_source_architecture_and_flags(cache, monkeypa
         return len(list(cache.directory.iterdir()))
 
     assert [entries_after(arch) for arch in ("sm_80", "sm_80", "sm_90a")] == [1, 1, 2]
+    assert entries_after("sm_90") == 2
     monkeypatch.setenv("TVM_CUDA_PTXAS_REG_LEVEL", "5")
     assert entries_after("sm_80") == entries_after("sm_80", head="") == 3
 
