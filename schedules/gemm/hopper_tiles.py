@@ -50,6 +50,8 @@ _BOUND_BY_LOADS, _LOADED_ROW, _CLUSTER_START = 1.2, 76, 24_000
 _CACHED_SUMS_BYTES = 32 << 20
 #: How many blocks may share a tile's k, and the part of the SMs that such clusters can fill.
 SLICES = {2: 1.0, 3: 0.9, 4: 0.9}
+#: After more waves, a shorter last one saves too little to repay a second launch.
+_MOST_WAVES_FOR_SLICES = 20
 #: Neighbouring SMs mostly load the same lines, but slices do not, and a row then takes this long.
 _UNSHARED_ROW = 105
 #: In the sums of a step that take as long: a second launch, and adding the slices up.
@@ -108,6 +110,8 @@ def choose(
         ahead = int(tiles(tiling) - last_wave)
         if is_long and problem.kernel.reduces_pieces:
             return  # Clusters that share an operand save more than a shorter last wave.
+        if waves(tiling) > _MOST_WAVES_FOR_SLICES:
+            return
         for count, share in SLICES.items() if problem.extents[1].constant or not ahead else ():
             is_deep = estimate(problem.extents[3]) >= count * problem.depth
             if is_sliceable and is_deep and 0 < last_wave * count <= share * hardware.sm_count:
