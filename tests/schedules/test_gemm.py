@@ -403,3 +403,14 @@ def test_a_split_gated_pair_of_a_batch(device, batch, depth):
     schedules = assert_fused(mod, kernels=["gemm"], device=device).kernels[0].schedules
     # Its slices are added up by a second launch, or else within a cluster.
     assert len(schedules) == 2 if batch == 3 else "k in 2 slices" in schedules[0]
+
+
+@pytest.mark.parametrize(("rows", "cluster"), [(137, 1), ("m", 1), (264, 2)])
+def test_a_short_last_tile_loads_only_its_rows(device, monkeypatch, rows, cluster):
+    tiling = Tiling(128, 128, ping_pong=False, cluster=cluster)
+    monkeypatch.setattr(hopper_tiles, "choose", lambda *_: tiling)
+    mod, target = module(linear, f16(rows, 128), f16(136, 128)), target_for("sm_90a", device)
+    assert_fused(mod, kernels=["gemm"], device=device, target=target)
+    source = runner.build(mod, device="emulator", target=target).cuda_source
+    assert "a = gemm::mapped_up_to" in source
+    assert ("b = gemm::mapped_up_to" in source) == (cluster == 1)
