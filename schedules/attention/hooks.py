@@ -9,12 +9,13 @@ from dataclasses import replace
 
 from relax_fuse.emit.emitter import Emitter, Given
 from relax_fuse.emit.launch import TensorMap
+from relax_fuse.emit.padding import check_only_where
 from relax_fuse.emit.spelling import c_type, literal
 from relax_fuse.emit.tiling import position
 from relax_fuse.ir.index import ONE, ZERO, Index, Var, as_index, clamped
 from relax_fuse.ir.node import Rewriter, find, postorder
 from relax_fuse.ir.outcomes import FAINT
-from relax_fuse.ir.value import Load, Op, Value, branch, const, op
+from relax_fuse.ir.value import Load, Op, Value, branch, const, less, op
 
 from ..gemm.epilogue import emit_epilogue, staged_dtype
 from ..gemm.operands import OperandHooks, Route, Tiled, route_of
@@ -119,11 +120,12 @@ class Hooks:
             emitter.line("return v;")
         self.tensor_maps = hooks.tensor_maps
 
-    def _two_rows(self) -> tuple[Index, dict[Var, Index]]:
-        """Which of a thread's rows, and the kernel's axes there."""
+    def _two_rows(self) -> tuple[Index, dict[Var, Index], Value]:
+        """Which of a thread's rows, the kernel's axes there, and whether it has that row."""
         first = self._emitter.argument("row", self._reach.tiles * self._rows - 8)
         h, m = self._emitter.unroll("h", 2), self._problem.m
-        return h, {**self._batch(), m: clamped(first + h * 8, m.extent)}
+        row = first + h * 8
+        return h, {**self._batch(), m: clamped(row, m.extent)}, less(row, m.extent)
 
     def _scores(self) -> float:
         """Returns the factor that is left to the exponential."""
@@ -131,7 +133,7 @@ class Hooks:
         running, masks, key = problem.kernel.running, problem.kernel.masks, problem.key
         with emitter.block("const auto open = [=](int batch, int row, int quad) {", "};"):
             quad = emitter.argument("quad", 4)
-            h, places = self._two_rows()
+            h, places, has_row = self._two_rows()
             j, e = emitter.unroll("j", keys // 8), emitter.unroll("e", 2, lanes=True)
             unrolled = h.free | j.free | e.free
             dot, fragment = Given("float32", unrolled), j * 4 + h * 2 + e
@@ -140,7 +142,13 @@ class Hooks:
                 pair, lanes = step * (keys // 2) + j * 4 + quad, math.gcd(2, key.extent.factor)
                 vector, lane = (pair, e) if lanes == 2 else (pair * 2 + e, ZERO)
                 column = position(vector, lane, lanes, key.extent)
-                return Rewriter({**places, key: column.index, running.dot: dot}), column.live
+                place = Rewriter({**places, key: column.index, running.dot: dot})
+                scores, live = (
+                    (masks.score, masks.plain_score),
+                    op("logical_and", has_row, column.live),
+                )
+                check_only_where(place, scores, [running.dot], live)
+                return place, column.live
 
             steps = Var("step", self._reach.steps + 1), Var("step", key.extent // keys)
             (anywhere, exists), (inside, _) = map(at, steps)
@@ -176,7 +184,7 @@ class Hooks:
         with emitter.block(f"const auto finish = [=]({signature}) {{", "};"):
             if running.mixed is None:
                 return
-            h, places = self._two_rows()
+            h, places, has_row = self._two_rows()
             fragment = emitter.unroll("j", problem.width // 8) * 4 + h * 2 + emitter.unroll("e", 2)
             place = Rewriter(places)
             arrays = {running.peak: "peak", running.total: "total", running.mixed: "sums"}
@@ -184,6 +192,7 @@ class Hooks:
                 where = fragment if state is running.mixed else h
                 place.done[state] = given = Given("float32", where.free)
                 emitter.provide(given, arrays[state], (), where)
+            check_only_where(place, [self._finished], running.states, has_row)
             emitter.compute(finished := place(self._finished))
             element = f"sums[{emitter.text(fragment)}] = {emitter.text(finished)};"
             emitter.line(emitter.each(fragment) + element)

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from relax_fuse.emit.emitter import Emitter, Given
 from relax_fuse.emit.overwriting import leave_to_owners
+from relax_fuse.emit.padding import check_only_where
 from relax_fuse.emit.tiling import Lanes, position
 from relax_fuse.emit.vectors import window
 from relax_fuse.ir import dtypes
@@ -103,6 +104,8 @@ def emit_epilogue(
     of_row = op("logical_and", row.live, place(is_stored))
     whole = op("logical_and", of_row, column.live)
     leave_to_owners(place, stores, lambda _: whole)
+    roots = [node for store in stores for node in (store.offset, store.value)]
+    check_only_where(place, roots, {*sums, *(of_rows or ())}, whole)
     once = op("logical_and", of_row, less(vector, ONE))
     placed = [
         (s, place(s.offset), place(s.value), once if of_rows and n not in s.free else whole)

@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from relax_fuse.emit.emitter import Emitter, Given
 from relax_fuse.emit.launch import Launch
+from relax_fuse.emit.padding import check_only_where
 from relax_fuse.emit.spelling import Parameters, c_type, literal
 from relax_fuse.emit.tiling import Lanes, position
 from relax_fuse.ir.axes import size
@@ -41,6 +42,7 @@ def emit_reducing(
     arriving = [Given(problem.sum_dtype, u.free | work.own.free) for _ in problem.products]
     for product, given in zip(problem.products, arriving, strict=True):
         work.place.done[product] = cast(given, product.dtype)
+    check_only_where(work.place, problem.kernel.roots, problem.products, work.live)
     emitter.fetch(work.roots, without=[*arriving, *work.totals.values()])
     with emitter.block("return [=](const auto& sums) {", "};"):
         for number, given in enumerate(arriving):
@@ -106,6 +108,7 @@ class _Work:
         lanes = Lanes.unroll(emitter, _LANES, n.extent)
         self.own = lanes.index
         self._row, self._column = position(row, ZERO, 1, m.extent), lanes.of(vector, n.extent)
+        self.live = op("logical_and", self._row.live, self._column.live)
         self._piece = piece = position(vector // _TEAM, ZERO, 1, ceil_div(n.extent, PIECE))
         self.totals = {x: Given(x.dtype, u.free) for x in find(OfPiece, kernel.roots)}
         places: dict[Node, Node] = {
@@ -166,9 +169,8 @@ class _Work:
             holds = op("logical_and", less(first, column + 1), less(column, first + _LANES))
             emitter.accumulate(holds_any, "logical_or", holds, [self._u])
         with emitter.block(f"if ({emitter.text(holds_any)}) {{"):
-            live = op("logical_and", self._row.live, self._column.live)
             for store in picks:
-                emitter.store(store.tensor, place(store.offset), place(store.value), live)
+                emitter.store(store.tensor, place(store.offset), place(store.value), self.live)
 
 
 def _picked_column(mask: Value) -> Index:

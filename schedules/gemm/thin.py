@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from relax_fuse.emit.emitter import Emitter, Given
 from relax_fuse.emit.launch import Frame, Launch
 from relax_fuse.emit.overwriting import leave_to_owners
+from relax_fuse.emit.padding import check_only_where
 from relax_fuse.emit.spelling import Parameters, c_type
 from relax_fuse.emit.tiling import Lanes, position
 from relax_fuse.ir.axes import estimate
@@ -250,6 +251,7 @@ class _Epilogue:
         for product, given in zip(problem.products, self._sums, strict=True):
             placed.done[product] = cast(given, product.dtype)
         leave_to_owners(placed, problem.kernel.stores, lambda _: self._live)
+        check_only_where(placed, problem.kernel.roots, problem.products, self._live)
         self._stores = [(s, placed(s.offset), placed(s.value)) for s in problem.kernel.stores]
         self._roots = [node for store in self._stores for node in store[1:]]
         if results <= 2 * threads:

@@ -59,7 +59,7 @@ class _Tile:
 
         self._start = kernel.stores[0].offset - written
         self._lanes, self._middle, self._skew = crossing.lanes(written.extent), written.extent, 0
-        if written.extent.lo >= _SHORTEST_SKEWED and not self._early:
+        if (written.extent.constant or 0) >= _SHORTEST_SKEWED and not self._early:
             self._lanes = lanes = crossing.lanes(ZERO)
             self._skew = lanes - math.gcd(self._start.factor, lanes)
             # So much of each row of the result is whole vectors, wherever it starts.

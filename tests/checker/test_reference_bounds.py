@@ -8,7 +8,7 @@ from tvm import relax, topi
 
 from relax_fuse.checker.compare import compare
 from relax_fuse.checker.inputs import make_inputs
-from relax_fuse.checker.reference import enclose
+from relax_fuse.checker.reference import Bounded, enclose, functions
 
 op, nn = relax.op, relax.op.nn
 NAN, INF = np.nan, np.inf
@@ -23,6 +23,13 @@ def test_nan_infinity_and_the_sign_of_zero_must_match():
         assert not accepts(op.multiply, [x, y], output)
     assert accepts(nn.relu, [x], np.array([NAN, INF, -0.0, 1], "float32"))
     assert accepts(nn.relu, [x], np.array([NAN, INF, 0.0, 1], "float32"))
+
+
+def test_a_range_from_minus_zero_holds_both_poles_of_rsqrt():
+    x = Bounded(*map(np.array, ([-0.0], [-0.0], [1e-45])), "float32")
+    with np.errstate(divide="ignore"):
+        result = functions.rsqrt(x)
+    assert (result.lo[0], result.hi[0]) == (-INF, INF)
 
 
 def test_either_side_of_a_rounding_flip_is_right():

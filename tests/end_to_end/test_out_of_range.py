@@ -21,6 +21,7 @@ import relax_fuse
 from relax_fuse import cli, ops, runner
 from relax_fuse.emulator import KernelFault
 from relax_fuse.errors import UsageError
+from relax_fuse.plan import pieces
 from relax_fuse.schedules import Pointwise, Serial
 
 TABLE, HALVES = uniform(4, 8), uniform(4, 64, dtype="float16")
@@ -157,6 +158,42 @@ def test_a_draw_names_a_row_that_exists():
     assert program(chances, level, ids([-1])).tolist() == [[2]]
     with stops_at("multinomial_from_uniform", 3, 3):
         program(chances, level, ids([3]))
+
+
+def looked_up(x, w, table):
+    sums = op.matmul(x, op.permute_dims(w), out_dtype="float32")
+    return op.take(table, op.astype(sums, "int32") - relax.const(100, "int32"), 0)
+
+
+def attending(x, w, table):
+    return op.matmul(op.astype(op.nn.softmax(looked_up(x, w, table)), "float16"), w)
+
+
+@pytest.mark.parametrize(
+    ("build", "rows", "kind"),
+    [
+        (looked_up, 250, "gemm"),
+        (looked_up, 137, "gemm"),
+        (looked_up, 3, "gemm"),
+        (lambda *a: op.sum(looked_up(*a), 1), 137, "gemm"),
+        (attending, 137, "attention"),
+    ],
+    ids=["rows of zeros", "a short tile", "thin", "in pieces", "a score"],
+)
+def test_sums_past_the_edge_of_a_tile_are_no_indices(monkeypatch, build, rows, kind):
+    monkeypatch.setattr(pieces, "CACHED_ELEMENTS_PER_SM", 1)
+    x = np.eye(64, dtype="float16")[np.arange(rows) % 64]
+    w = (np.arange(136 * 64) % 13 + 100).reshape(136, 64).astype("float16")
+    mod = module(build, x, w, table := uniform(16))
+    assert relax_fuse.explain(mod).kernels[0].kind == kind
+    fused, unfused = (
+        relax_fuse.run(mod, [x, w, table], pipeline=name, device="emulator")
+        for name in ("fused", "unfused")
+    )
+    np.testing.assert_allclose(fused, unfused, rtol=1e-3, atol=1e-4)
+    w[-1, 1] = 116
+    with stops_at("take", 16, 16):
+        relax_fuse.run(mod, [x, w, table], device="emulator")
 
 
 def test_a_huge_unsigned_index_does_not_wrap():

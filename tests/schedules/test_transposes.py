@@ -59,6 +59,14 @@ def test_a_tile_takes_gathers_and_operands_of_both_layouts(device, rows):
     assert TILES in schedule_of(module(build, *specs), device)
 
 
+def test_a_long_symbolic_row_is_stored_to_its_end(device):
+    def build(x, more):
+        return op.permute_dims(op.concat([x, more]))
+
+    mod = module(build, (("n", "m"), "float16"), ((260, "m"), "float16"))
+    assert_fused(mod, kernels=1, device=device)
+
+
 def test_a_tile_stores_results_in_both_layouts(device):
     def build(x):
         y = bind(op.exp(x))

@@ -48,7 +48,11 @@ def sqrt(x: Bounded) -> Bounded:
 
 
 def rsqrt(x: Bounded) -> Bounded:
-    return approximately(at_corners(lambda v: 1 / np.sqrt(v), x))
+    result = at_corners(lambda v: 1 / np.sqrt(v), x)
+    # A range that starts at -0 holds the pole at +0 within it.
+    if (has_pole := (x.lo == 0) & np.signbit(x.lo) & (x.hi > 0)).any():
+        result = result.including(np.where(has_pole, np.inf, result.value))
+    return approximately(result)
 
 
 def log(x: Bounded) -> Bounded:
