@@ -132,6 +132,24 @@ def test_the_bounds_of_a_product_allow_a_factor_that_rounds_down():
     assert bounds.lo <= np.float16(0.75 * (1 + 2**-10)) < bounds.value
 
 
+@pytest.mark.parametrize(
+    ("factors", "result", "is_right"),
+    [
+        ([1e30, 0, 1e30], NAN, True),
+        ([1e3, 0, 1e3], NAN, False),
+        ([1e-30, INF, 1e-30], NAN, True),
+        ([1e-30, 1e30, 1e-30], 0, True),
+        ([1e-3, 1e3, 1e-3], 0, False),
+    ],
+)
+def test_a_scattered_product_may_leave_its_range_on_the_way(factors, result, is_right):
+    inputs = [np.ones(1, "float32"), np.zeros(3, "int64"), np.float32(factors)]
+    is_accepted = accepts(
+        lambda *x: op.scatter_elements(*x, 0, "mul"), inputs, np.float32([result])
+    )
+    assert is_accepted == is_right
+
+
 def test_a_product_may_reach_zero_before_it_meets_an_infinity():
     x = np.float32([[1e-30, INF, 1e-30], [1e-3, INF, 1e-3]])
     assert accepts(lambda x: op.prod(x, 1), [x], np.float32([NAN, INF]))

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .bounds import Array, Bounded, anywhere, between, epsilon, is_float, rearrange
+from .bounds import Array, Bounded, anywhere, between, epsilon, float_info, is_float, rearrange
 from .movement import axis_of, move
 from .registry import Kind, Site, rule
 
@@ -129,8 +129,16 @@ def _scatter(x: Bounded, places: tuple[Array, ...], updates: Bounded, reduction:
     rounding = size * np.expm1(hits * epsilon(x.dtype))
     if reduction == "mul":
         result = Bounded.exactly(combined(combine, x.value, updates.value), x.dtype)
-        result = result.widened(rounding + np.abs(size - np.abs(result.value)))
-        return result.anything_where(combined(np.logical_or, x.unbounded, updates.unbounded))
+        # Some order of three or more factors may leave the accumulator's range on the way.
+        info, operands = float_info("float64" if x.dtype == "float64" else "float32"), (x, updates)
+        peak = combined(combine, *(np.maximum(v.magnitude, 1) for v in operands)) * (hits > 1)
+        trough = combined(combine, *(np.minimum(np.abs(v.value), 1) for v in operands))
+        is_infinite = np.isinf(result.value) & (hits > 1)
+        strays = (peak > float(info.max)) | (is_infinite & (trough < float(info.tiny)))
+        lost = np.where(trough < float(info.tiny), peak * float(info.tiny), 0) * (result.value != 0)
+        result = result.widened(rounding + lost + np.abs(size - np.abs(result.value)))
+        unbounded = combined(np.logical_or, x.unbounded, updates.unbounded)
+        return result.anything_where(strays | unbounded)
     result = rearrange(lambda d, u: combined(np.add, d, u), x, updates).widened(rounding)
     return result.map(lambda v: v / (hits + 1)) if reduction == "mean" else result
 
