@@ -149,7 +149,9 @@ EMU_LIBDEVICE_1(asin) EMU_LIBDEVICE_1(acos) EMU_LIBDEVICE_1(atan)
 EMU_LIBDEVICE_1(sinh) EMU_LIBDEVICE_1(cosh) EMU_LIBDEVICE_1(tanh)
 EMU_LIBDEVICE_1(asinh) EMU_LIBDEVICE_1(acosh) EMU_LIBDEVICE_1(atanh)
 EMU_LIBDEVICE_1(sqrt) EMU_LIBDEVICE_1(cbrt) EMU_LIBDEVICE_1(erf) EMU_LIBDEVICE_1(erfc)
-EMU_LIBDEVICE_1(lgamma)
+double __nv_lgamma(double x) { return ::lgamma(x); }
+// On a GPU, under TVM's flags, it takes a subnormal for zero.
+float __nv_lgammaf(float x) { return ::lgamma(::fabs(x) < 0x1p-126f ? 0.0 : double(x)); }
 EMU_LIBDEVICE_2(pow) EMU_LIBDEVICE_2(atan2) EMU_LIBDEVICE_2(hypot) EMU_LIBDEVICE_2(fmod)
 }
 #pragma GCC visibility pop

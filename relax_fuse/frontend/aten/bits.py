@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,9 @@ from .op import AtenOp, converts, counting, dtype_of, example_of, widened
 from .views import expand
 
 R = relax.op
+
+#: Any subnormal float32 times this is normal.
+_NORMALISING = 2.0**24
 
 
 def _mapped(op: AtenOp, name: str, function: Callable[..., Any], *operands: Any) -> relax.Var:
@@ -39,10 +43,18 @@ converts("hypot.default")(functools.partial(_scalar, "hypot", tirx.hypot))
 converts("copysign.Tensor", "copysign.Scalar")(
     functools.partial(_scalar, "copysign", tirx.copysign)
 )
-for _name in ("erfc", "lgamma"):
-    converts(f"{_name}.default")(
-        functools.partial(_scalar, _name, functools.partial(_from_c, _name))
-    )
+converts("erfc.default")(functools.partial(_scalar, "erfc", functools.partial(_from_c, "erfc")))
+
+
+@converts("lgamma.default")
+def _log_gamma(op: AtenOp, x: Any) -> relax.Expr:
+    """CUDA's would flush a subnormal. There it is -log |x|, so the argument can be scaled."""
+    dtype = widened(op.dtype)
+    x, tiny = op.cast(x, dtype), op.cast(torch.finfo(torch.float32).tiny, dtype)
+    is_tiny = op.emit(R.less(R.abs(x), tiny))
+    scaled = R.where(is_tiny, R.multiply(x, op.cast(_NORMALISING, dtype)), x)
+    result = _scalar("lgamma", functools.partial(_from_c, "lgamma"), op, op.emit(scaled))
+    return R.where(is_tiny, R.add(result, op.cast(math.log(_NORMALISING), dtype)), result)
 
 
 def _reinterpreted(op: AtenOp, x: relax.Expr, dtype: str) -> relax.Expr:
