@@ -32,7 +32,11 @@ class Outline:
     @property
     def work(self) -> int:
         """Roughly how many elements the unfused program is given and computes."""
-        return sum(x.value.size for x in leaves(self.inputs)) + sum(map(_work, self.steps))
+        given, results = leaves(self.inputs), (x for s in self.steps for x in leaves(s.result))
+        # NumPy still loops over the other axes of an empty tensor.
+        empty = (x.shape for x in (*given, *results) if x.value.size == 0)
+        idle = sum(math.prod(filter(None, shape)) for shape in empty)
+        return sum(x.value.size for x in given) + sum(map(_work, self.steps)) + idle
 
     @property
     def padded_work(self) -> int:

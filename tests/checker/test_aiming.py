@@ -223,6 +223,11 @@ def test_a_threshold_inside_tir_is_reached():
     assert any((trial.inputs[0] == 5000).any() for trial in trials_of(mod)[1])
 
 
+def test_the_other_axes_of_an_empty_tensor_do_not_grow_without_end():
+    mod = module(op.exp, (("n", "n", "n", 0), "float32"))
+    assert max(trial.sizes["n"] for trial in trials_of(mod, aim=1)[1]) < 1000
+
+
 def test_sizes_are_aligned_too_and_pass_a_wave():
     mod = module(op.exp, (("n",), "float32"))
     sizes = {trial.sizes["n"] for trial in trials_of(mod, aim=1)[1]}
