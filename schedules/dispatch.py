@@ -28,8 +28,8 @@ from relax_fuse.target.options import Options
 
 from .attention import schedule_attention, widest_head
 from .collective.collect import schedule_collect
-from .gemm import schedule_gemm, schedule_matrix_vector, thin_tiles
-from .gemm.siblings import can_share_launch, schedule_siblings
+from .gemm import schedule_gemm, schedule_matrix_vector
+from .gemm.siblings import can_join_steps, can_share_launch, schedule_siblings
 from .gemm.tile_sizes import tile_sides
 from .ordering.draw import schedule_draw
 from .ordering.routing import schedule_routing
@@ -43,8 +43,9 @@ from .windows import schedule_windows
 
 def abilities(hardware: Hardware) -> Abilities:
     can_share = functools.partial(can_share_launch, options=Options(hardware))
+    can_join = functools.partial(can_join_steps, options=Options(hardware))
     tile, head = max(tile_sides(hardware)), widest_head(hardware)
-    return Abilities(hardware, tile, head, thin_tiles.MOST_ROWS, can_share)
+    return Abilities(hardware, tile, head, can_share, can_join)
 
 
 def schedule(kernel: Kernel, options: Options) -> list[Launch]:

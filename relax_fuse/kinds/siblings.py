@@ -15,30 +15,57 @@ from .kernel import Kernel
 
 
 @dataclass(frozen=True)
+class InTwoSteps:
+    """Whole products, and the pointwise kernels that alone read the results of some."""
+
+    products: tuple[GemmKernel, ...]
+    followers: tuple[Kernel, ...]
+
+    @property
+    def between(self) -> tuple[Tensor, ...]:
+        read = {tensor for follower in self.followers for tensor in follower.inputs}
+        return tuple(x for product in self.products for x in product.outputs if x in read)
+
+    def rewritten(self, rewrite: Rewriter) -> InTwoSteps:
+        products = tuple(product.rewritten(rewrite) for product in self.products)
+        return InTwoSteps(products, tuple(x.rewritten(rewrite) for x in self.followers))
+
+
+@dataclass(frozen=True)
 class SiblingKernel(Kernel):
     """Its axes and stores are those of all of its parts. No member depends on another."""
 
     members: tuple[GemmKernel, ...] = ()
     #: A row kernel, such as a norm, whose one result only the members read.
     prologue: Kernel | None = None
+    #: What the members were made from, if they take their columns in an order that suits few rows.
+    for_tiles: InTwoSteps | None = None
 
     name = GemmKernel.name
     has_own_elements = False
     shows_its_threads = False
 
     @classmethod
-    def of(cls, members: Sequence[GemmKernel], prologue: Kernel | None) -> Self:
-        parts = [*([prologue] if prologue else []), *members]
-        saved = [part.bytes_saved for part in parts]
+    def of(
+        cls,
+        members: Sequence[GemmKernel],
+        prologue: Kernel | None = None,
+        for_tiles: InTwoSteps | None = None,
+    ) -> Self:
+        ahead = [prologue] if prologue else []
+        parts = [*ahead, *members]
+        planned = [*ahead, *for_tiles.products, *for_tiles.followers] if for_tiles else parts
+        saved = [part.bytes_saved for part in planned]
         number = sum(x for x in saved if isinstance(x, int))
         formulas = [x for x in saved if isinstance(x, str)]
         return cls(
             tuple(dict.fromkeys(axis for part in parts for axis in part.axes)),
             tuple(store for part in parts for store in part.stores),
-            tuple(sorted({op for part in parts for op in part.ops})),
+            tuple(sorted({op for part in planned for op in part.ops})),
             bytes_saved=" + ".join(formulas + [str(number)] * bool(number)) if formulas else number,
             members=tuple(members),
             prologue=prologue,
+            for_tiles=for_tiles,
         )
 
     @property
@@ -48,11 +75,12 @@ class SiblingKernel(Kernel):
 
     @property
     def outputs(self) -> list[Tensor]:
-        return [tensor for member in self.members for tensor in member.outputs]
+        return list(dict.fromkeys(tensor for member in self.members for tensor in member.outputs))
 
     def rewritten(self, rewrite: Rewriter) -> Self:
         members = [member.rewritten(rewrite) for member in self.members]
-        return self.of(members, self.prologue and self.prologue.rewritten(rewrite))
+        prologue = self.prologue and self.prologue.rewritten(rewrite)
+        return self.of(members, prologue, self.for_tiles and self.for_tiles.rewritten(rewrite))
 
     def __str__(self) -> str:
         parts = [*([self.prologue] if self.prologue else []), *self.members]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from relax_fuse.kinds.gemm import GemmKernel
 from relax_fuse.kinds.kernel import Kernel
+from relax_fuse.kinds.siblings import InTwoSteps
 from relax_fuse.target.hardware import Hardware
 
 
@@ -17,9 +18,9 @@ class Abilities:
     gemm_tile: int
     #: The most features that a key or a value may have in a pass over keys.
     widest_head: int
-    #: Up to this many rows, a product's columns may lie anywhere in its weights at no cost.
-    thin_rows: int
     #: Whether these products, and a row kernel ahead of them if one is given, can be one launch.
     can_share_launch: Callable[[Sequence[GemmKernel], Kernel | None], bool]
+    #: Whether, with few rows, these products can be one launch that replaces those two steps.
+    can_join_steps: Callable[[Sequence[GemmKernel], InTwoSteps], bool]
     #: Whether a GEMM may add its results to memory, in whatever order its tiles end.
     adds_atomically: bool = True

@@ -17,6 +17,7 @@ from relax_fuse.ir.ordering import Ranked
 from relax_fuse.ir.stage import SourceOp, Stage
 from relax_fuse.ir.value import Tensor
 from relax_fuse.kinds.kernel import Kernel
+from relax_fuse.kinds.siblings import SiblingKernel
 from relax_fuse.lift.bindings import Lifted, leaves
 from relax_fuse.lift.collectives import CollectiveLifter, is_collective
 from relax_fuse.lift.legalize import Legalizer
@@ -28,7 +29,7 @@ from .capacities import Capacities
 from .overwrites import save_old_values
 from .placement import place_exchanges
 from .planner import group_stages
-from .refusal import Refusal
+from .refusal import Refusal, still_apart
 from .settled import mark_settled
 from .siblings import join_siblings
 from .steps import Branch, Kept, Named, Plan, Step
@@ -141,6 +142,7 @@ class _Sequence:
         if context.fuse:
             placed = join_siblings(placed, self._aliases | self._lifter.twins, context.abilities)
             placed = mark_settled(placed, sources, params)
+            refusals = still_apart(refusals, (x for x in placed if isinstance(x, SiblingKernel)))
         plan = Plan(stages, placed, sources, self._aliases, refusals, body.body, updated)
         if verifier.is_on:
             verify_plan(plan)

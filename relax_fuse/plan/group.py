@@ -34,7 +34,7 @@ from relax_fuse.kinds.pointwise import PointwiseKernel
 from relax_fuse.kinds.row import RowKernel, is_short
 from relax_fuse.kinds.scatter import ScatterKernel
 
-from .reductions import is_window
+from .reductions import is_window, sides
 
 #: Short products with a side up to this, and this many results or more, would leave tiles empty.
 _THIN_SIDE, _MANY_RESULTS = 8, 1 << 16
@@ -203,7 +203,7 @@ class Group:
         if self.kind is not PointwiseKernel:
             return False
         axes, fine, finer = self.split_axes(reduction)
-        if (operands := factors(fine)) and not _is_tiny(fine, operands):
+        if (operands := factors(fine)) and not _is_tiny(fine):
             self._become(GemmKernel, GemmKernel.roles(axes, *operands), finer)
         elif not is_short(fine) or not fine.free >= set(axes):
             self.adopt_rows(reduction)
@@ -244,11 +244,9 @@ def _store(tensor: Tensor, offset: Index, value: Value) -> Store:
     return Store(tensor, offset, value)
 
 
-def _is_tiny(product: Reduce, operands: tuple[Value, Value]) -> bool:
-    left, right = (operand.free for operand in operands)
-    side = min(estimate(size(left - right)), estimate(size(right - left)))
+def _is_tiny(product: Reduce) -> bool:
     is_many = estimate(size(product.free)) >= _MANY_RESULTS
-    return is_short(product) and side <= _THIN_SIDE and is_many
+    return is_short(product) and estimate(sides(product)[0]) <= _THIN_SIDE and is_many
 
 
 def _instance(stage: Stage, use: Load) -> Value:

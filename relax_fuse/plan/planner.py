@@ -35,13 +35,12 @@ from .pieces import only_reduced, reduce_in_pieces
 from .policy import Policy
 from .reductions import (
     epilogue_ends,
-    joins_within_products,
     normalised,
+    product_origins,
     readers_of,
     row_statistics,
-    thin_origins,
 )
-from .refusal import Refusal
+from .refusal import Refusal, still_apart
 from .scatter_add import join_scatter_adds
 from .split import split_long_reductions
 from .summaries import with_summaries
@@ -107,8 +106,8 @@ def _kernels(
     planner = _Planner(stages, needed | copies, apart, abilities)
     kernels = without_duplicate_stores([x.kernel() for x in planner.launch_order()], needed)
     kernels = join_scatter_adds(kernels, needed) if abilities.adds_atomically else kernels
-    together = [set(kernel.ops) for kernel in kernels if kernel.stores[0].onto is not None]
-    refusals = [r for r in planner.refusals if not any(ops >= set(r.ops) for ops in together)]
+    together = [kernel for kernel in kernels if kernel.stores[0].onto is not None]
+    refusals = still_apart(planner.refusals, together)
     kernels = list(map(without_unused_checks, mark_padding(kernels, needed)))
     products = [x for x in kernels if isinstance(x, GemmKernel)]
     kernels = reduce_in_pieces(kernels, stages, needed, abilities.hardware)
@@ -135,8 +134,7 @@ class _Planner:
         norms = normalised(stages, self._statistics)
         # Work that follows an epilogue would be repeated from its end, not from its start.
         self._policy = Policy(chain_costs(stages, {*needed, *ends}), ends, norms, abilities)
-        self._origins = thin_origins(stages, abilities.thin_rows)
-        self._joins = joins_within_products(stages, self._origins)
+        self._origins = product_origins(stages)
         self._groups: dict[Group, None] = {}
         self._users: dict[Tensor, dict[Group, None]] = {}
         self._merged_into: dict[Group, Group] = {}
@@ -222,7 +220,7 @@ class _Planner:
         return None
 
     def _fuse(self, stage: Stage, group: Group) -> None:
-        if self._policy.wants_parts_apart(stage) or stage.tensor in self._joins:
+        if self._policy.wants_parts_apart(stage):
             group.unroll_parts(stage)
         group.fuse(stage)
         group.readers |= self._overwrites.writers_of(use.tensor for use in stage.loads) - {group}

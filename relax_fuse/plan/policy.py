@@ -10,7 +10,7 @@ from collections.abc import Collection, Sequence
 
 from relax_fuse.ir import dtypes
 from relax_fuse.ir.axes import TYPICAL_EXTENT, estimate, is_contiguous, size, stride
-from relax_fuse.ir.index import ONE, Role, Var
+from relax_fuse.ir.index import ONE, ZERO, Role, Var
 from relax_fuse.ir.node import find
 from relax_fuse.ir.ordering import Prefix
 from relax_fuse.ir.running import Running
@@ -37,12 +37,14 @@ from relax_fuse.kinds.row import RowKernel, is_short
 from .abilities import Abilities
 from .cost import DEEPEST_INDEX, FREE_INSTRUCTIONS, ROUND_TRIP_INSTRUCTIONS, Cost
 from .group import Group
-from .reductions import SPARSE_SHARE, is_window, needs_it_stored
+from .reductions import SPARSE_SHARE, is_window, needs_it_stored, sides
 from .split import fits_cluster, starves_gpu
 
 # Limits on one kernel. They bound its registers, its parameters and its compile time.
 _MOST_TENSORS = 96
 _MOST_COPIES = 16
+#: Each part of a concatenation is computed at all of its places, and selected at its own.
+_MOST_PARTS = 4
 #: A product is stored first if its reader's tiles would make it this many times slower.
 _MOST_SLOWING = 2
 
@@ -113,7 +115,10 @@ class Policy:
         repeats = _repeats(stage, group, [use for use in uses if use not in operands])
         if stage.tensor in self._norms and repeats > 1 and _is_vector_in(group, uses):
             return "it is made once, with its row's statistics, for all of a product's columns"
-        if cost.own_instructions and _is_wasteful(cost, repeats):
+        is_light_part = cost.instructions <= ROUND_TRIP_INSTRUCTIONS and _is_part(
+            group, uses, repeats
+        )
+        if cost.own_instructions and _is_wasteful(cost, repeats) and not is_light_part:
             return f"it is expensive, and each element would be computed {_times(repeats)}"
         return None
 
@@ -226,9 +231,7 @@ class Policy:
 
     def _fill(self, product: Reduce) -> float:
         """The share of a tile that the shorter side of `product` takes."""
-        left, right = (operand.free for operand in product.body.children)
-        side = min(estimate(size(left - right)), estimate(size(right - left)))
-        return min(side / self._tile, 1)
+        return min(estimate(sides(product)[0]) / self._tile, 1)
 
     def wants_parts_apart(self, stage: Stage) -> bool:
         """Whether this may join parts that are too dear to compute and then select away."""
@@ -310,6 +313,15 @@ def _is_copy(stage: Stage) -> bool:
 def _repeats(stage: Stage, group: Group, uses: Sequence[Load] | None = None) -> float:
     uses = group.uses[stage.tensor] if uses is None else uses
     return sum(map(group.evaluations, uses)) / max(estimate(stage.tensor.size), 1)
+
+
+def _is_part(group: Group, uses: Sequence[Load], repeats: float) -> bool:
+    """Whether it is a fair share of a concatenation, beyond which it loads nothing."""
+    if group.kind is not PointwiseKernel or len(uses) > 1 or repeats > _MOST_PARTS:
+        return False
+    return bool(uses[0].mask.free) and all(
+        stride(uses[0].offset, x) not in (None, ZERO) for x in group.axes
+    )
 
 
 def _is_wasteful(cost: Cost, repeats: float) -> bool:

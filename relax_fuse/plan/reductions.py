@@ -6,7 +6,7 @@ import heapq
 from collections.abc import Collection, Mapping, Sequence
 
 from relax_fuse.ir.axes import estimate, size
-from relax_fuse.ir.index import ONE
+from relax_fuse.ir.index import ONE, Index, Var
 from relax_fuse.ir.node import find
 from relax_fuse.ir.stage import Stage
 from relax_fuse.ir.value import Load, Lookup, Op, Reduce, Tensor, factors
@@ -51,38 +51,27 @@ def normalised(stages: Sequence[Stage], statistics: Collection[Tensor]) -> set[T
     return found
 
 
-def thin_origins(stages: Sequence[Stage], most_rows: int) -> dict[Tensor, Tensor]:
-    """The tensors that follow from just one product of few rows, each with that product."""
+def product_origins(stages: Sequence[Stage]) -> dict[Tensor, Tensor]:
+    """The tensors that follow from just one product, each with that product."""
     origins: dict[Tensor, Tensor] = {}
     for stage in stages:
         if stage.reduction:
-            if _has_few_rows(stage.reduction, most_rows):
+            if _is_product(stage):
                 origins[stage.tensor] = stage.tensor
         elif len(found := {origins[x.tensor] for x in stage.loads if x.tensor in origins}) == 1:
             origins[stage.tensor] = found.pop()
     return origins
 
 
-def joins_within_products(stages: Sequence[Stage], origins: Collection[Tensor]) -> set[Tensor]:
-    """Concatenations of parts of one product of few rows, such as a rotary embedding makes.
-
-    With those parts side by side in a thread, they are a pair of products and its epilogue.
-    """
-    joins = set()
-    for stage in (x for x in stages if x.tensor in origins and not x.reduction):
-        parts = [use for use in stage.loads if use.mask.free]
-        if len(parts) == 2 and all(use.tensor in origins for use in parts):
-            joins.add(stage.tensor)
-    return joins
+def sides(product: Reduce) -> list[Index]:
+    """The rows and the columns of a sum of products, the fewer first."""
+    left, right = (operand.free for operand in product.body.children)
+    return sorted((size(left - right), size(right - left)), key=estimate)
 
 
-def _has_few_rows(reduction: Reduce, most_rows: int) -> bool:
-    body = reduction.body
-    if reduction.combine != "add" or not isinstance(body, Op) or body.name != "mul":
-        return False
-    left, right = (side.free for side in body.args)
-    rows, columns = sorted((size(left - right), size(right - left)), key=estimate)
-    return rows.hi <= most_rows and columns is not ONE
+def slides(index: Index, k: Var) -> bool:
+    """Whether the terms of a sum over `k` lie along an axis that its results move along too."""
+    return k in index.free and len(index.free) > 1
 
 
 def epilogue_ends(
@@ -119,7 +108,7 @@ def is_window(stage: Stage) -> bool:
         return False
     inputs = estimate(stage.tensor.size * total.axis.extent) / _FEWEST_READS
     return any(
-        total.axis in index.free and len(index.free) > 1 and inputs > estimate(use.tensor.size)
+        slides(index, total.axis) and inputs > estimate(use.tensor.size)
         for use in stage.loads
         for index in use.indices
         if not find(Lookup, [index])
@@ -129,8 +118,15 @@ def is_window(stage: Stage) -> bool:
 def _is_product(stage: Stage) -> bool:
     if stage.running or not stage.reduction:
         return bool(stage.running and stage.running.mixed)
-    is_matrix_vector = _has_few_rows(stage.reduction, 1) and not is_short(stage.reduction)
-    return is_matrix_vector or bool(factors(stage.reduction))
+    return _has_one_row(stage.reduction) or bool(factors(stage.reduction))
+
+
+def _has_one_row(total: Reduce) -> bool:
+    is_product = total.combine == "add" and isinstance(total.body, Op) and total.body.name == "mul"
+    if not is_product or is_short(total):
+        return False
+    rows, columns = sides(total)
+    return rows.hi <= 1 and columns is not ONE
 
 
 def _ends_of(

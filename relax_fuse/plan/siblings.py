@@ -1,4 +1,5 @@
-"""Joins the products of one input into one kernel, with the row kernel that makes that input."""
+"""Joins the products of one input into one kernel, with the row kernel that makes that input and
+the pointwise kernels that read their results."""
 
 from __future__ import annotations
 
@@ -7,14 +8,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from relax_fuse.ir.node import find
-from relax_fuse.ir.value import Load, Tensor
+from relax_fuse.ir.value import TRUE, Load, Tensor
 from relax_fuse.kinds.gemm import GemmKernel
 from relax_fuse.kinds.kernel import Kernel
 from relax_fuse.kinds.matrix_vector import as_product
+from relax_fuse.kinds.pointwise import PointwiseKernel
 from relax_fuse.kinds.row import RowKernel
-from relax_fuse.kinds.siblings import SiblingKernel
+from relax_fuse.kinds.siblings import InTwoSteps, SiblingKernel
 
 from .abilities import Abilities
+from .followers import as_epilogues, is_plain_matrix
 from .steps import Step
 
 #: How many other kernels a product may move past, which keeps planning linear.
@@ -30,11 +33,13 @@ class _Family:
     planned: list[Kernel]
     members: list[GemmKernel]
     prologue: Kernel | None = None
+    for_tiles: InTwoSteps | None = None
 
     @property
     def kernel(self) -> Kernel:
-        is_alone = len(self.planned) == 1
-        return self.planned[0] if is_alone else SiblingKernel.of(self.members, self.prologue)
+        if len(self.planned) == 1:
+            return self.planned[0]
+        return SiblingKernel.of(self.members, self.prologue, self.for_tiles)
 
 
 def join_siblings(
@@ -70,6 +75,8 @@ class _Joiner:
             families.append(_Family([kernel], [product] if product else []))
             if product:
                 self._join_last(families)
+        for at in reversed(range(len(families))):
+            self._take_followers(families, at)
         joined: list[_Family] = []
         for family in families:
             if family.members:
@@ -80,27 +87,86 @@ class _Joiner:
     def _join_last(self, families: list[_Family]) -> None:
         last = families[-1]
         for at in reversed(range(len(families) - 1)[-_FURTHEST:]):
-            family, between = families[at], families[at + 1 : -1]
+            family = families[at]
             if not self._are_siblings(family, last):
                 continue
             both = _Family([*family.planned, *last.planned], [*family.members, *last.members])
-            if self._commutes(last, between):
-                families[at:] = [both, *between]
-                return
-            if self._commutes(family, between):
-                families[at:] = [*between, both]
+            if moved := self._gathered(families[at:], [family, last], both):
+                families[at:] = moved
                 return
 
     def _are_siblings(self, family: _Family, other: _Family) -> bool:
         members = [*family.members, *other.members]
         return (
-            1 < len(members) <= _MOST_MEMBERS
-            and sum(len(x.inputs) + len(x.outputs) for x in members) <= _MOST_TENSORS
+            len(members) > 1
+            and _fit_one_kernel(members)
             and members[0].axes[1] is members[-1].axes[1]
             and not _left_tensors(members[0]).isdisjoint(_left_tensors(members[-1]))
             and self._commutes(family, [other])
             and self._abilities.can_share_launch(members, None)
         )
+
+    def _take_followers(self, families: list[_Family], at: int) -> None:
+        family, later = families[at], families[at + 1 : at + 1 + _FURTHEST]
+        near = {id(x.planned[0]) for x in later if _could_follow(x)}
+        products = [x for x in family.members if self._is_read_only_by(x, near)]
+        readers = {id(reader) for x in products for reader in self._readers[x.outputs[0]]}
+        followers = [x for x in later if id(x.planned[0]) in readers]
+        if not followers or not self._are_independent(family, products, followers):
+            return
+        steps = InTwoSteps(tuple(family.members), tuple(x.planned[0] for x in followers))
+        if not (parts := as_epilogues(products, steps.followers)):
+            return
+        members = [*parts, *(x for x in family.members if all(x is not y for y in products))]
+        if not _fit_one_kernel(members) or not self._abilities.can_join_steps(members, steps):
+            return
+        whole = _Family([*family.planned, *steps.followers], members, for_tiles=steps)
+        span = [family, *later[: later.index(followers[-1]) + 1]]
+        if moved := self._gathered(span, [family, *followers], whole):
+            families[at : at + len(span)] = moved
+
+    def _is_read_only_by(self, product: GemmKernel, kernels: set[int]) -> bool:
+        result = product.outputs[0]
+        readers = {id(reader) for reader in self._readers[result]}
+        is_own = is_plain_matrix(product) and result not in self._viewed
+        return is_own and bool(readers) and readers <= kernels
+
+    def _are_independent(
+        self, family: _Family, products: Sequence[GemmKernel], followers: Sequence[_Family]
+    ) -> bool:
+        """Whether the results of `products` are all that ties these kernels to each other."""
+        read, written = self._accessed(family)
+        kept = written - {product.outputs[0] for product in products}
+        return all(
+            self._commutes(follower, followers[:at])
+            and kept.isdisjoint(its_read)
+            and its_written.isdisjoint(read | written)
+            # Its stores may go to different blocks, so none may load what another overwrites.
+            and its_written.isdisjoint(self._storage(x.tensor for x in follower.planned[0].loads))
+            for at, follower in enumerate(followers)
+            for its_read, its_written in [self._accessed(follower)]
+        )
+
+    def _gathered(
+        self, span: list[_Family], parts: Sequence[_Family], whole: _Family
+    ) -> list[_Family] | None:
+        """`span` with `whole` in place of its `parts`. None if a kernel must run between them."""
+
+        def can_precede(others: Sequence[_Family]) -> bool:
+            return all(
+                self._commutes(part, (x for x in span[: span.index(part)] if x in others))
+                for part in parts
+            )
+
+        others = [x for x in span if x not in parts]
+        if can_precede(others):
+            return [whole, *others]
+        later: list[_Family] = []
+        for other in others:
+            ahead = (x for x in span[: span.index(other)] if x in parts or x in later)
+            later += [] if self._commutes(other, ahead) else [other]
+        earlier = [x for x in others if x not in later]
+        return [*earlier, whole, *later] if can_precede(later) else None
 
     def _take_prologue(self, family: _Family, earlier: list[_Family]) -> None:
         for at in reversed(range(len(earlier))[-_FURTHEST:]):
@@ -149,6 +215,17 @@ class _Joiner:
                 tensor = earlier
             firsts.add(tensor)
         return firsts
+
+
+def _fit_one_kernel(members: Sequence[GemmKernel]) -> bool:
+    tensors = sum(len(member.inputs) + len(member.outputs) for member in members)
+    return len(members) <= _MOST_MEMBERS and tensors <= _MOST_TENSORS
+
+
+def _could_follow(family: _Family) -> bool:
+    kernel = family.planned[0]
+    is_elementwise = type(kernel) is PointwiseKernel and not kernel.reductions
+    return is_elementwise and kernel.live is TRUE and all(x.onto is None for x in kernel.stores)
 
 
 def _left_tensors(product: GemmKernel) -> set[Tensor]:

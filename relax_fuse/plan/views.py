@@ -13,6 +13,7 @@ from relax_fuse.ir.value import TRUE, Const, Load, Lookup, Tensor, factors
 
 from .cost import DEEPEST_INDEX
 from .layouts import is_large_product
+from .reductions import slides
 
 
 def fold_views(
@@ -71,12 +72,12 @@ def _scrambled_operands(
     if (total := stage.reduction) is None:
         return set()
     k = total.axis
-    slides = any(k in x.free and len(x.free) > 1 for use in stage.loads for x in use.indices)
+    is_windowed = any(slides(x, k) for use in stage.loads for x in use.indices)
 
     def is_scrambled(use: Load, source: Load) -> bool:
         if stride(source.offset, k) is None:
             return factors(total) is not None
-        return slides and len(source.indices) < len(use.indices) and is_large_product(stage)
+        return is_windowed and len(source.indices) < len(use.indices) and is_large_product(stage)
 
     return {
         use.tensor

@@ -150,7 +150,7 @@ def _tiled(problem: Problem, least: int, options: Options, is_main: bool) -> lis
 def _on_hopper(
     problems: Sequence[Problem], least: int, options: Options, is_main: bool
 ) -> list[Launch]:
-    launches, whole = [], SiblingKernel.of([problem.kernel for problem in problems], None)
+    launches, whole = [], SiblingKernel.of([problem.kernel for problem in problems])
     if whole.checks and not options.is_linked:
         checks, rest = split_checks(whole, options)
         launches = when(less(ZERO, size(rest.axes)), checks)

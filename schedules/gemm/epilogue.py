@@ -111,11 +111,11 @@ def emit_epilogue(
         (s, place(s.offset), place(s.value), once if of_rows and n not in s.free else whole)
         for s in stores
     ]
-    roots = [placed[0][3], *(node for store in placed for node in store[1:])]
-    emitter.fetch(roots, without=arriving)
+    needed = [placed[0][3], *(node for store in placed for node in store[1:])]
+    emitter.fetch(needed, without=arriving)
     with emitter.block("return [=](const auto& sums) {", "};"):
         for number, given in enumerate(arriving):
             emitter.provide(given, f"sums[{number}]", u.free, own)
-        emitter.compute(*roots)
+        emitter.compute(*needed)
         for store, offset, value, live in placed:
             emitter.store(store.tensor, offset, value, live, adds=store.onto is not None)

@@ -1,4 +1,4 @@
-"""Products of one input in one launch, and the row kernel that makes that input."""
+"""Products of one input in one launch, with the kernels just before and after them."""
 
 from __future__ import annotations
 
@@ -6,20 +6,23 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from relax_fuse.emit.launch import Launch, when
+from relax_fuse.emit.vectors import aligned_variant
+from relax_fuse.ir.axes import is_contiguous
 from relax_fuse.ir.index import Axis, Role, as_index, exact_quotient
 from relax_fuse.ir.node import find
 from relax_fuse.ir.value import less
 from relax_fuse.kinds.gemm import GemmKernel, is_operand
 from relax_fuse.kinds.kernel import Kernel
-from relax_fuse.kinds.siblings import SiblingKernel
+from relax_fuse.kinds.siblings import InTwoSteps, SiblingKernel
 from relax_fuse.target.options import Options
 
+from ..pointwise import schedule_pointwise
 from ..row import schedule_row
 from . import schedule_beyond, schedule_thin_ranges
 from .hopper import can_share_tiles
 from .problem import Problem, read_problem
 from .thin import Prologue, schedule_thin
-from .thin_tiles import row_ranges
+from .thin_tiles import row_ranges, weight_loads
 
 #: Every block repeats a prologue, which beats a launch of its own up to this many terms.
 _LARGEST_PROLOGUE = 16384
@@ -41,6 +44,22 @@ def can_share_launch(
         )
         return not is_wanted_later and bool(_held_rows(prologue, problems, options))
     return bool(row_ranges(problems, options)) or can_share_tiles(problems, options)
+
+
+def can_join_steps(members: Sequence[GemmKernel], steps: InTwoSteps, options: Options) -> bool:
+    """Whether `members` have a thin kernel, and neither form loses its vectors by it."""
+    problems = [read_problem(member, options) for member in members]
+    has_variants = any(map(aligned_variant, (*steps.products, *steps.followers)))
+    return (
+        not has_variants
+        and all(map(_loads_vectors, problems))
+        and bool(row_ranges(problems, options))
+    )
+
+
+def _loads_vectors(problem: Problem) -> bool:
+    axes = problem.left.k, problem.kernel.axes[2]
+    return all(any(is_contiguous(x.offset, axis) for axis in axes) for x in weight_loads(problem))
 
 
 def _held_rows(prologue: Kernel, problems: Sequence[Problem], options: Options) -> int:
@@ -71,8 +90,23 @@ def schedule_siblings(kernel: SiblingKernel, options: Options) -> list[Launch]:
         return schedule_thin(members, most, kernel.settled, options, ahead)
 
     launches = schedule_thin_ranges(problems, ends, options, thin)
-    launches += schedule_beyond(problems, max(ends, default=0), options)
+    if kernel.for_tiles:
+        launches += _in_two_steps(kernel.for_tiles, max(ends, default=0), options)
+    else:
+        launches += schedule_beyond(problems, max(ends, default=0), options)
     if not prologue or rows.hi <= held:
         return launches
     apart = [replace(x, scratch=tuple(prologue.outputs)) for x in schedule_row(prologue, options)]
     return [*when(less(as_index(held), rows), apart), *launches]
+
+
+def _in_two_steps(steps: InTwoSteps, least: int, options: Options) -> list[Launch]:
+    """For more than `least` rows, where tiles want a weight's columns in order."""
+    problems = [read_problem(product, options) for product in steps.products]
+    if not (products := schedule_beyond(problems, least, options)):
+        return []
+    followers = [schedule_pointwise(follower, options) for follower in steps.followers]
+    return [
+        *(replace(x, scratch=(*x.scratch, *steps.between)) for x in products),
+        *when(less(as_index(least), problems[0].extents[1]), followers),
+    ]

@@ -58,7 +58,9 @@ def schedule_thin(
     tilings = thin_tiles.choose(problems, rows, hardware, has_prologue=prologue is not None)
     ahead = Prologue(prologue, rows) if prologue else None
     stored = [x.kernel for x in problems] + ([prologue] if prologue else [])
-    emitter = Emitter(Parameters([tensor for kernel in stored for tensor in kernel.outputs]))
+    emitter = Emitter(
+        Parameters(list(dict.fromkeys(x for kernel in stored for x in kernel.outputs)))
+    )
     counts = [_blocks(*pair) for pair in zip(problems, tilings, strict=True)]
     block, thread = emitter.place(total(counts), tilings[0].threads)
     start, is_early = ZERO, hardware.overlaps_launches and bool(settled)

@@ -22,7 +22,7 @@ from .problem import Problem
 
 #: Beyond this, loading the left operand for each few columns costs more than tiles do. Unpacking
 #: weights into tiles costs more still, so that those stay thin for longer.
-MOST_ROWS, _MOST_ROWS_IF_PACKED = 16, 64
+_MOST_ROWS, _MOST_ROWS_IF_PACKED = 16, 64
 #: The limit where there are so many columns that wgmma's tiles keep most SMs busy.
 _MOST_ROWS_BESIDE_TILES, _COLUMNS_FOR_EACH_SM = 8, 24
 #: One product of a batch must be this large, or a block would be mostly idle.
@@ -95,7 +95,7 @@ def row_ranges(problems: Sequence[Problem], options: Options) -> list[int]:
     if (rows := problems[0].extents[1].constant) is not None:
         return [rows] if 0 < rows <= most else []
     is_large = sum(map(_weights, problems)) >= _FEWEST_WEIGHTS_FOR_RANGES
-    ends = {min(end, most) for end in (_ROW_RANGES if is_large else [MOST_ROWS])}
+    ends = {min(end, most) for end in (_ROW_RANGES if is_large else [_MOST_ROWS])}
     return sorted(end for end in ends if end >= max(problems[0].extents[1].factor, 1))
 
 
@@ -117,7 +117,7 @@ def _most_rows(problem: Problem, options: Options) -> int:
     if batch is not ONE and _weights(problem) < _FEWEST_WEIGHTS_IF_BATCHED:
         return 0
     is_packed = is_on_tensor_cores(problem) and _is_packed(problem)
-    return _MOST_ROWS_IF_PACKED if is_packed else MOST_ROWS
+    return _MOST_ROWS_IF_PACKED if is_packed else _MOST_ROWS
 
 
 def _weights(problem: Problem) -> float:

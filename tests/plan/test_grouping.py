@@ -58,6 +58,12 @@ def test_expensive_work_is_not_repeated(build, specs, ops, reason):
     assert reason in declined.reason
 
 
+@pytest.mark.parametrize(("rest", "kernels"), [(48, 1), (240, 2)])
+def test_a_fair_share_of_a_concatenation_is_computed_in_place(rest, kernels):
+    report = explain(lambda a, b: op.concat([op.exp(a), b], 1), f16(100, 16), f16(100, rest))
+    assert len(report.kernels) == kernels
+
+
 def test_cheap_work_is():
     report = explain(lambda x, i: op.take(op.add(x, scalar(1, x)), i, 0), f16(8, 64), ids(400))
     assert (len(report.kernels), report.declined) == (1, [])

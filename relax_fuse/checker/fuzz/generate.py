@@ -14,7 +14,16 @@ from ..graph import Graph, Node
 from ..reference.bounds import is_float, limits
 from ..shapes import outline_at
 from ..trials import Trial, aimed_trials, made
-from . import attention, contractions, elementwise, indexing, reduced_products, views, windows
+from . import (
+    attention,
+    contractions,
+    elementwise,
+    indexing,
+    reduced_products,
+    rotations,
+    views,
+    windows,
+)
 from .draft import MOVES, Draft, Move, Unsuitable
 from .in_place import STATE_MOVES, write_in_place
 
@@ -70,6 +79,8 @@ def _begin(d: Draft) -> None:
         attention.begin(d)
     elif how < 0.29:
         reduced_products.begin(d)
+    elif how < 0.32:
+        rotations.begin(d)
     elif how > 0.97:
         windows.begin(d)
         if d.chance(0.3):

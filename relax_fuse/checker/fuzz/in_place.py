@@ -110,7 +110,7 @@ def _within_a_slice(d: Draft, cache: relax.Var, rows: relax.Var, axis: int) -> r
     return d.emit(op.slice_scatter(cache, part, start + shift, end + shift, 1, axis))
 
 
-def _write_rows(d: Draft, x: relax.Var) -> None:
+def write_rows(d: Draft, x: relax.Var) -> None:
     """`x` goes into a parameter, some of whose rows are read before, after or both."""
     axis = d.axis(x)
     param, old = _state(d, x, axis)
@@ -134,4 +134,4 @@ def _write_whole(d: Draft, x: relax.Var) -> None:
     d.updates[param] = new
 
 
-STATE_MOVES: dict[Move, float] = {_write_rows: 3, _write_whole: 1}
+STATE_MOVES: dict[Move, float] = {write_rows: 3, _write_whole: 1}
