@@ -209,17 +209,24 @@ def test_from_torch_takes_a_buffer_that_is_reached_through_another_object(fresh_
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("cache", "dynamic"), [("dynamic", True), ("static", None)])
-def test_hugging_faces_generate(backend_modules, cache, dynamic):
+@pytest.mark.parametrize(
+    ("cache", "dynamic", "lengths"),
+    [
+        ("dynamic", True, (5, 9, 3, 40)),
+        ("static", True, (5, 9, 3, 40)),
+        ("static", None, (9, 5, 3)),
+    ],
+)
+def test_hugging_faces_generate(backend_modules, cache, dynamic, lengths):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 32, "intermediate_size": 48, "vocab_size": 64, "num_hidden_layers": 1}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
     config = transformers.LlamaConfig(**sizes, **heads, initializer_range=0.3, eos_token_id=None)
     with torch.device(backend_modules.device):
         model = transformers.LlamaForCausalLM(config).eval()
-        prompts = [torch.randint(64, (1, length)) for length in (9, 5, 3)]
+        prompts = [torch.randint(64, (1, length)) for length in lengths]
     settings = {"max_new_tokens": 5, "cache_implementation": cache, "disable_compile": True}
     expected = [model.generate(prompt, **settings) for prompt in prompts]
     model.forward = torch.compile(model.forward, backend=backend_modules.backend, dynamic=dynamic)
     torch.testing.assert_close([model.generate(x, **settings) for x in prompts], expected)
-    assert len(backend_modules) <= 3
+    assert len(backend_modules) <= (2 if dynamic else 3)
