@@ -33,7 +33,7 @@ def computable(
         offer_readers(x)
     while waiting:
         _, step = heapq.heappop(waiting)
-        operands = leaves(step.operands)
+        operands = step.tensors
         depth = max(reached.get(x, 0) for x in operands) + is_product(step)
         if depth <= most_products and all(
             x in reached or x not in steps.variables for x in operands
@@ -57,10 +57,10 @@ def pending(
         x = waiting.pop()
         if x not in needed and x not in known and x in steps.producers:
             needed.add(x)
-            waiting += leaves(steps.producers[x].operands)
+            waiting += steps.producers[x].tensors
     depths: dict[Bounded, int] = {}
     for x in sorted(needed, key=steps.place):
         step = steps.producers[x]
-        before = max((depths.get(y, 0) for y in leaves(step.operands)), default=0)
+        before = max((depths.get(y, 0) for y in step.tensors), default=0)
         depths[x] = before + step.kind.sums
     return [x for x, depth in depths.items() if depth <= most_sums]

@@ -159,7 +159,7 @@ class Matcher:
         for x in itertools.chain(computable(self._steps, known, most_products), constants):
             step = self._steps.producers[x]
             is_behind = isinstance(x, Deferred) and self._steps.place(x) < latest
-            if is_behind and (x in self.settled or not redone.isdisjoint(leaves(step.operands))):
+            if is_behind and (x in self.settled or not redone.isdisjoint(step.tensors)):
                 redone.add(x)
             if x not in reached and self.suits(array, x) and not step.is_inner:
                 if x in self.settled or x in redone:

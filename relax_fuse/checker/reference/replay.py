@@ -12,22 +12,12 @@ import numpy as np
 from .attention import has_quick_form, moved_roundings, quick_form, rounded_anywhere
 from .bounds import Array, Bounded, epsilon, is_float
 from .collectives import with_all_ranks
+from .demands import Demand, demand_of
 from .hidden_keys import Rule, hiding_rules
 from .memo import Memo
 from .registry import Kind
 from .sampling import with_samples
-from .selections import (
-    Demand,
-    Part,
-    Selection,
-    covers,
-    demand_of,
-    is_whole,
-    pick,
-    size_of,
-    union,
-    whole,
-)
+from .selections import Part, Selection, covers, is_whole, pick, size_of, union, whole
 from .steps import Deferred, Step
 from .trees import leaves, with_leaves
 
@@ -76,7 +66,7 @@ class Steps:
         self._moved: dict[Step, set[Bounded]] = {}
 
     def add(self, step: Step) -> None:
-        operands = dict.fromkeys(leaves(step.operands))
+        operands = dict.fromkeys(step.tensors)
         results = [x for x in leaves(step.result) if x not in operands]
         self.order[step] = len(self.order)
         self.producers.update(dict.fromkeys(results, step))
@@ -232,7 +222,7 @@ class Replay:
 
     def _operands(self, x: Bounded) -> list[Bounded]:
         step = self._steps.producers[x]
-        return [] if _communicates(step) else leaves(step.operands)
+        return [] if _communicates(step) else step.tensors
 
     def _has(self, x: Bounded, selection: Selection) -> bool:
         if x in self._known or x not in self._steps.producers:
@@ -278,7 +268,7 @@ class Replay:
         moved = self._steps.moved_roundings(step)
         if moved <= self._rounded_anywhere:
             return False
-        if any(x in moved and self._is_stored(x) for x in leaves(step.operands)):
+        if any(x in moved and self._is_stored(x) for x in step.tensors):
             return False
         self._rounded_anywhere |= moved
         first = min(map(self._steps.place, moved))
@@ -289,9 +279,9 @@ class Replay:
         """Whether `x` is known, or a view of something that is."""
         while x not in self._known:
             step = self._steps.producers.get(x)
-            if step is None or step.kind is not Kind.MOVE or len(leaves(step.operands)) != 1:
+            if step is None or step.kind is not Kind.MOVE or len(step.tensors) != 1:
                 return False
-            (x,) = leaves(step.operands)
+            (x,) = step.tensors
         return True
 
     def _fetch(self, x: Bounded, selection: Selection) -> Bounded:
@@ -317,9 +307,9 @@ class Replay:
             everyone = self._steps.all_ranks(step, {**self._elsewhere, **self._known})
             operands = (*step.operands[:-1], everyone)
         else:
-            parts = map(self._fetch, leaves(step.operands), demand.operands)
+            parts = map(self._fetch, step.tensors, demand.operands)
             operands = with_leaves(step.operands, parts)
-        if not self._compounded.isdisjoint(leaves(step.operands)) or (
+        if not self._compounded.isdisjoint(step.tensors) or (
             step.kind.sums and any(not y.is_exact and y.uncertain.any() for y in leaves(operands))
         ):
             self._compounded.update(results)
@@ -328,7 +318,7 @@ class Replay:
         if is_quick := is_quick and not self._is_stored(step.operands[0]):
             demand = replace(demand, compute=quick_form(step, demand.compute))
         is_changed = step.is_deferred or is_loose or is_quick or step in self._rules
-        is_as_recorded = not is_changed and leaves(operands) == leaves(step.operands)
+        is_as_recorded = not is_changed and leaves(operands) == step.tensors
 
         def work_out() -> Any:
             outcome = (

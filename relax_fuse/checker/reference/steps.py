@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
 
@@ -46,9 +47,14 @@ class Step:
     #: A step inside an op. No variable holds its result, and `compute` has allowed for rounding.
     is_inner: bool = False
 
-    @property
+    @cached_property
+    def tensors(self) -> list[Bounded]:
+        """Those among the operands, in order."""
+        return leaves(self.operands)
+
+    @cached_property
     def is_deferred(self) -> bool:
-        return any(isinstance(x, Deferred) for x in leaves((self.operands, self.result)))
+        return any(isinstance(x, Deferred) for x in (*self.tensors, *leaves(self.result)))
 
     def rounded(self, unrounded: Any, contraction: bool) -> Any:
         """`contraction` lets a product stay unrounded, as in a fused multiply-add."""
@@ -60,7 +66,7 @@ class Step:
         return result
 
     def refusal(self, error: Exception) -> UsageError:
-        shapes = ", ".join(str(x.shape) for x in leaves(self.operands))
+        shapes = ", ".join(str(x.shape) for x in self.tensors)
         return UsageError(f"cannot evaluate {self.variable} = {self.op} of {shapes}: {error}")
 
 
