@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -78,7 +78,7 @@ class Bounded:
     hi: Array
     dtype: str
     # What other right programs might have computed; see sampling.py.
-    samples: tuple[Array, ...] = ()
+    samples: Sequence[Array] = ()
     # Elements to which the op that made it gives no value, so that no fault can hide in them.
     unspecified: Array | None = None
 

@@ -8,7 +8,7 @@ between elements, and after each accumulation the bounds shrink to a multiple of
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,11 +16,14 @@ import numpy as np
 
 from .bounds import Array, Bounded, between, is_float, round_to, ulp
 from .registry import Kind
-from .trees import leaves, map_leaves
+from .trees import leaves, map_leaves, with_leaves
 
 SAMPLES = 16
 # A right answer lies within this many standard deviations of the samples.
 DEVIATIONS = 8
+# A copy of more elements does not hold its samples, unless it follows so many others that do not.
+_LARGEST_HELD_COPY, _MOST_COPIES = 2**18, 8
+_BOTH_WAYS = np.array(True), np.array(False)
 
 
 def _directions(rng: np.random.Generator, k: int, result: Bounded) -> Array:
@@ -72,6 +75,55 @@ def _settle(result: Bounded, samples: list[Array], kind: Kind, rng: np.random.Ge
     return replace(result, samples=tuple(samples))
 
 
+def _at_sample(operands: Any, k: int) -> Any:
+    points = {x: Bounded.exactly(x.samples[k], x.dtype) for x in leaves(operands) if x.samples}
+    return map_leaves(lambda x: points.get(x, x), operands)
+
+
+class _Copies(Sequence[Array]):
+    """The samples of a copy, each made as it is read. Holding them all takes longer than that."""
+
+    def __init__(self, compute: Callable[[Any], Any], operands: Any) -> None:
+        self._compute, self._operands = compute, operands
+        earlier = (x.samples for x in leaves(operands))
+        self.depth: int = 1 + max(
+            each.depth if isinstance(each, _Copies) else 0 for each in earlier
+        )
+
+    def __len__(self) -> int:
+        return SAMPLES
+
+    def __getitem__(self, k: Any) -> Any:
+        return self._compute(_at_sample(self._operands, k)).value
+
+
+def _drawn(
+    outputs: Mapping[int, Bounded],
+    compute: Callable[[Any], Any],
+    operands: Any,
+    kind: Kind,
+    rng: np.random.Generator,
+) -> dict[int, list[Array]]:
+    """The samples of some of an op's results, by their positions among them all."""
+    rounds, varies = kind is not Kind.MOVE, any(x.samples for x in leaves(operands))
+    drawn: dict[int, list[Array]] = {at: [] for at in outputs}
+    ends: dict[int, list[Array]] = {}
+    for k in range(SAMPLES):
+        if varies or k == 0:
+            local = leaves(compute(_at_sample(operands, k)))
+        for at, result in outputs.items():
+            if not rounds and local[at].is_exact:
+                drawn[at].append(local[at].value)
+            elif varies:
+                drawn[at].append(_draw(result, local[at], _directions(rng, k, result), rounds))
+            else:
+                # With the same operands in every sample, an element has one of two values.
+                if k == 0:
+                    ends[at] = [_draw(result, local[at], up, rounds) for up in _BOTH_WAYS]
+                drawn[at].append(np.where(_directions(rng, k, result), *ends[at]))
+    return drawn
+
+
 def with_samples(
     results: Any,
     compute: Callable[[Any], Any],
@@ -81,22 +133,15 @@ def with_samples(
 ) -> Any:
     """Adds samples to `results`, the rounded outcome of `compute(operands)`."""
     outputs = leaves(results)
-    wanted = [is_float(x.dtype) and bool(x.uncertain.any()) for x in outputs]
-    if not any(wanted):
+    wanted = {at: x for at, x in enumerate(outputs) if is_float(x.dtype) and x.uncertain.any()}
+    if not wanted:
         return results
-    sampled = any(x.samples for x in leaves(operands))
-    drawn: list[list[Array]] = [[] for _ in outputs]
-    for k in range(SAMPLES):
-        if sampled or k == 0:
-            points = {
-                x: Bounded.exactly(x.samples[k], x.dtype) for x in leaves(operands) if x.samples
-            }
-            local = leaves(compute(map_leaves(lambda x: points.get(x, x), operands)))  # noqa: B023
-        for samples, result, outcome, is_wanted in zip(drawn, outputs, local, wanted, strict=True):
-            if is_wanted and kind is Kind.MOVE and outcome.is_exact:
-                samples.append(outcome.value)
-            elif is_wanted:
-                upwards = _directions(rng, k, result)
-                samples.append(_draw(result, outcome, upwards, kind is not Kind.MOVE))
-    remaining = iter(drawn)
-    return map_leaves(lambda x: _settle(x, s, kind, rng) if (s := next(remaining)) else x, results)
+    is_large = isinstance(results, Bounded) and results.value.size > _LARGEST_HELD_COPY
+    uncertain = [x for x in leaves(operands) if not x.is_exact]
+    if is_large and kind is Kind.MOVE and uncertain and all(x.samples for x in uncertain):
+        copies = _Copies(compute, operands)
+        if copies.depth <= _MOST_COPIES and compute(_at_sample(operands, 0)).is_exact:
+            return replace(results, samples=copies)
+    for at, samples in _drawn(wanted, compute, operands, kind, rng).items():
+        outputs[at] = _settle(outputs[at], samples, kind, rng)
+    return with_leaves(results, outputs)
