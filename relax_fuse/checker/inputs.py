@@ -45,7 +45,8 @@ def _reals(rng: np.random.Generator, shape: tuple[int, ...], domain: Domain, dty
     else:
         # Each product then has the size of its input, however many of them follow one another.
         normal = rng.standard_normal(shape, "float64" if dtype == "float64" else "float32")
-        return normal / math.sqrt(domain.fan_in)
+        normal /= math.sqrt(domain.fan_in)
+        return normal
     return sizes if Need.POSITIVE in needs else sizes * rng.choice([-1, 1], shape)
 
 

@@ -18,6 +18,7 @@ from relax_fuse.bridge.attributes import MOVED_AXES_ATTRIBUTE, OVERWRITES_ATTRIB
 _ALLOCATION = "vm.builtin.alloc_tensor"
 # Beside a new result, an operand with more bytes is taken not to change, unless its kernel says so.
 _LARGEST_COMPARED = 2**24
+_CHUNK = 2**20
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,9 @@ def _is_bookkeeping(name: str) -> bool:
 
 
 def same_bytes(a: np.ndarray, b: np.ndarray) -> bool:
-    return np.array_equal(np.ravel(a).view("uint8"), np.ravel(b).view("uint8"))
+    a, b = (np.ravel(each).view("uint8") for each in (a, b))
+    chunks = (slice(start, start + _CHUNK) for start in range(0, a.size, _CHUNK))
+    return a.size == b.size and all(np.array_equal(a[at], b[at]) for at in chunks)
 
 
 class Observer:
@@ -84,6 +87,7 @@ class Observer:
         # Keys keep their objects alive, so no address is taken for an earlier object's.
         self._memories: dict[Any, _Memory] = {}
         self._handed: dict[Any, dict[int, None]] = {}
+        self._first_written: dict[tuple[str, tuple[int, ...]], list[int]] = {}
         self._count = 0
 
     def begin(self, inputs: Sequence[Any], arguments: Sequence[Any]) -> None:
@@ -136,6 +140,16 @@ class Observer:
         for at, axis in self._moved.get(name, ()):
             if (number := self._memories[arguments[int(at)]].number) in written:
                 contents[number] = np.moveaxis(contents[number], -1, int(axis)).copy()
+        self._share(self._first_written.setdefault((name, tuple(read)), written), written)
+
+    def _share(self, earlier: Sequence[int], written: Sequence[int]) -> None:
+        """Keeps one copy of what a kernel writes again, as each call does a transposed weight."""
+        contents = self.observation.contents
+        for old, new in zip(earlier, written, strict=False):
+            first, again = contents[old], contents[new]
+            is_alike = old != new and (first.shape, first.dtype) == (again.shape, again.dtype)
+            if is_alike and same_bytes(first, again):
+                contents[new] = first
 
     def _is_new(self, result: Any, given: dict[Any, _Memory]) -> bool:
         """False for another view of all of some operand, which then shares its memory."""
