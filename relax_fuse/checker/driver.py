@@ -1,8 +1,10 @@
 """`check`: a pipeline and the unfused program on the same inputs, both against the reference."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, nullcontext
 from dataclasses import replace
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +28,8 @@ from .calls import with_main
 from .compare import Comparison, compare_bits
 from .evidence import Judgement, judge
 from .execution import Job, Outcome, Run, program_name
-from .isolation import execute
+from .head_start import HeadStart
+from .isolation import execute, needs_interpreter
 from .localise import Culprit, source_ops
 from .ranks import pooled
 from .reference import Step, Trace
@@ -86,13 +89,16 @@ def _not_run(outcomes: Sequence[Outcome]) -> tuple[str, ...]:
     return ()
 
 
+def _can_isolate(mod: tvm.IRModule, device: str) -> bool:
+    """A GPU's programs run in a new interpreter, which would not know the user's ops."""
+    return device != "cuda" or not has_user_ops(mod)
+
+
 class _Checker:
     def __init__(
         self, jobs: dict[str, Job], trials: list[Trial], *, lean: bool = False, **execution: Any
     ) -> None:
         self._jobs, self._trials, self._lean, self._execution = jobs, trials, lean, execution
-        if any(job.device == "cuda" and has_user_ops(job.mod) for job in jobs.values()):
-            execution["isolate"] = False  # A new interpreter would not know them.
         self._rows: list[Row] = []
         self._findings: dict[str, Finding] = {}
         #: Of each trial that has an index out of range, where that is an error.
@@ -100,26 +106,26 @@ class _Checker:
         self._branches = Branches()
         self._sampled = False
 
-    def run(self) -> Result:
+    def run(self, ahead: HeadStart | None = None) -> Result:
+        """`ahead` is already compiling the jobs."""
         *_, tested = self._jobs
         # Our pipelines round each op. Others are allowed the multiply-adds that nvcc makes.
         self._contraction = tested not in OUR_PIPELINES
         traces = self._trace(self._jobs[tested])
         job = self._jobs[tested]
-        outcomes = {tested: execute(job, **self._execution)}
-        if tested != "unfused" and (not self._lean or self._bits_matter(outcomes[tested], traces)):
-            outcomes = {"unfused": execute(self._jobs["unfused"], **self._execution), **outcomes}
+        outcomes: dict[str, Outcome] = {}
+        judgements: dict[str, Iterator[Judgement | None]] = {}
+        witnesses: Sequence[Judgement | None] = [None] * len(traces)
+        for name, outcome in self._outcomes(traces, ahead):
+            outcomes[name], judgements[name] = outcome, self._judge(outcome, traces, witnesses)
+            if name != tested:  # Now, as the other program may still be compiling.
+                witnesses = list(judgements[name])
+                judgements[name] = iter(witnesses)
         same: list[bool] = []
-        for k, (trial, trace) in enumerate(zip(self._trials, traces, strict=True)):
+        for k, trial in enumerate(self._trials):
             runs = {name: o.runs[k] for name, o in outcomes.items() if k < len(o.runs)}
-            judged = None
             for name, outcome in outcomes.items():
-                if name in runs and not runs[name].failure:
-                    judged = judge(trace, runs[name], judged, trial.outline.work > _JUDGED_WHOLE)
-                    self._sampled |= judged.followed.is_sampled and not trial.aim
-                else:
-                    judged = None
-                    trace.steps.finish_exchanges({})
+                judged = next(judgements[name])
                 if name in runs:
                     self._record(name, runs[name], judged, outcome, trial)
             if len(runs) == 2 and not any(run.failure for run in runs.values()):
@@ -144,6 +150,34 @@ class _Checker:
             unreached=() if self._findings else self._branches.unreached,
             sampled=self._sampled,
         )
+
+    def _outcomes(
+        self, traces: Sequence[Trace], ahead: HeadStart | None
+    ) -> Iterator[tuple[str, Outcome]]:
+        """The program under test comes last."""
+        if ahead:
+            ahead.run(self._jobs)
+            yield from ((name, ahead.outcome(name)) for name in self._jobs)
+            return
+        *_, tested = self._jobs
+        outcome = execute(self._jobs[tested], **self._execution)
+        if tested != "unfused" and (not self._lean or self._bits_matter(outcome, traces)):
+            yield "unfused", execute(self._jobs["unfused"], **self._execution)
+        yield tested, outcome
+
+    def _judge(
+        self, outcome: Outcome, traces: Sequence[Trace], witnesses: Sequence[Judgement | None]
+    ) -> Iterator[Judgement | None]:
+        """For each trial; None if the program gave no outputs."""
+        runs = chain(outcome.runs, repeat(None))
+        for trial, trace, witness, run in zip(self._trials, traces, witnesses, runs, strict=False):
+            if run is None or run.failure:
+                trace.steps.finish_exchanges({})
+                yield None
+            else:
+                judged = judge(trace, run, witness, trial.outline.work > _JUDGED_WHOLE)
+                self._sampled |= judged.followed.is_sampled and not trial.aim
+                yield judged
 
     def _trace(self, job: Job) -> list[Trace]:
         """The reference's runs. Sets aside inputs of our own making that index out of range."""
@@ -278,6 +312,7 @@ def screen(
         raise UsageError("a module with collectives can be checked, but not reduced")
     trials = [each if isinstance(each, Trial) else given(mod, each) for each in input_sets]
     jobs = _jobs(mod, pipeline, device, target, guard, out_of_range)
+    isolate = isolate and _can_isolate(mod, device)
     return _Checker(jobs, trials, lean=lean, isolate=isolate, timeout=timeout).run()
 
 
@@ -323,14 +358,17 @@ def check(
     if world := runner.join_world(resolved) if collectives_of(mod) else None:
         seed, isolate, quiet = seed * world.size + world.rank, False, quiet or world.rank > 0
         dump = dump and Path(dump) / f"rank{world.rank}"
-    trials = trials_for(mod, inputs, sizes, seed, device)
-    aimed, not_aimed = aimed_trials(mod, trials, sizes, seed, resolved, aim)
     jobs = _jobs(mod, pipeline, resolved, target, True, out_of_range)
     if "custom" in jobs:
         jobs["custom"] = replace(jobs["custom"], named=named)
     if dump is not None:
         jobs = {n: replace(job, dump=dumps.prepare(Path(dump) / n)) for n, job in jobs.items()}
-    result = _Checker(jobs, [*trials, *aimed], isolate=isolate, timeout=timeout).run()
+    isolate = isolate and _can_isolate(mod, resolved)
+    starts_early = isolate and all(map(needs_interpreter, jobs.values()))
+    with closing(HeadStart(jobs, timeout)) if starts_early else nullcontext() as ahead:
+        trials = trials_for(mod, inputs, sizes, seed, device)
+        aimed, not_aimed = aimed_trials(mod, trials, sizes, seed, resolved, aim)
+        result = _Checker(jobs, [*trials, *aimed], isolate=isolate, timeout=timeout).run(ahead)
     result = replace(result, not_aimed=tuple(not_aimed), calls=called)
     result = pooled(result, world) if world else result
     if not quiet:

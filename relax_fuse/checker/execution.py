@@ -1,7 +1,7 @@
 """Builds and runs the program under test, and turns what goes wrong into data."""
 
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -36,7 +36,7 @@ class Job:
     pipeline: Any
     device: str
     target: tvm.target.Target
-    input_sets: Sequence[Sequence[Any]]
+    input_sets: Iterable[Sequence[Any]]
     # Keep what each kernel wrote.
     observe: bool = False
     dump: Path | None = None

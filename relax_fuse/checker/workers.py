@@ -183,6 +183,12 @@ def reply_at_once(reply: Any) -> None:
     parcels.send(_parent, reply)
 
 
+def next_request() -> Any:
+    """For a worker's `work`, if it needs more than it was first sent."""
+    assert _parent, "only a worker is sent requests"
+    return parcels.receive(_parent)
+
+
 def _serve(connection: Connection, work: Work) -> NoReturn:
     global _parent
     status, _parent = 1, connection
