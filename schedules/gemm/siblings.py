@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import takewhile
 
 from relax_fuse.emit.launch import Launch, when
 from relax_fuse.emit.vectors import aligned_variant
-from relax_fuse.ir.axes import is_contiguous
+from relax_fuse.ir.axes import is_contiguous, power_of_two_at_least
 from relax_fuse.ir.index import Axis, Role, as_index, exact_quotient
 from relax_fuse.ir.node import find
 from relax_fuse.ir.value import less
@@ -22,10 +23,11 @@ from . import schedule_beyond, schedule_thin_ranges
 from .hopper import can_share_tiles
 from .problem import Problem, read_problem
 from .thin import Prologue, schedule_thin
-from .thin_tiles import row_ranges, weight_loads
+from .thin_tiles import choose, row_ranges, weight_loads
 
-#: Every block repeats a prologue, which beats a launch of its own up to this many terms.
-_LARGEST_PROLOGUE = 16384
+#: Every block repeats a prologue, beside the weights that it holds in registers. That is as quick
+#: as a launch of its own up to this many terms, in all and for each thread.
+_LARGEST_PROLOGUE, _LARGEST_SHARE = 8192, 32
 
 
 def can_share_launch(
@@ -63,20 +65,24 @@ def _loads_vectors(problem: Problem) -> bool:
 
 
 def _held_rows(prologue: Kernel, problems: Sequence[Problem], options: Options) -> int:
-    """The largest M for which each block makes the left operand. The sums need room beside it."""
-    ends = (x for x in row_ranges(problems, options) if _fits(prologue, problems[0].kernel, x))
-    room = options.hardware.shared_bytes // 2
-    return max((x for x in ends if Prologue(prologue, x).shared_bytes <= room), default=0)
+    """The largest M for which each block makes the left operand."""
+    ends = row_ranges(problems, options)
+    return max(takewhile(lambda rows: _fits(prologue, problems, rows, options), ends), default=0)
 
 
-def _fits(prologue: Kernel, member: GemmKernel, rows: int) -> bool:
+def _fits(prologue: Kernel, problems: Sequence[Problem], rows: int, options: Options) -> bool:
     (row,), (result,) = prologue.axes, prologue.outputs
+    if row.extent is not problems[0].extents[1] or rows > 16 or result.itemsize > 4:
+        return False
     columns = [x.extent for x in find(Axis, prologue.roots) if x.role is Role.COLUMN]
-    lengths = [
-        x.constant if x else None for x in (*columns, exact_quotient(result.size, row.extent))
-    ]
-    is_small = all(length and rows * length <= _LARGEST_PROLOGUE for length in lengths)
-    return row.extent is member.axes[1].extent and is_small and rows <= 16 and result.itemsize <= 4
+    lengths = [x and x.constant for x in (*columns, exact_quotient(result.size, row.extent))]
+    threads = choose(problems, rows, options.hardware, has_prologue=True)[0].threads
+    terms = min(_LARGEST_PROLOGUE, _LARGEST_SHARE * max(threads, 64))
+    longest = terms // power_of_two_at_least(rows)
+    if not all(length and length <= longest for length in lengths):
+        return False
+    # The sums need room beside it.
+    return Prologue(prologue, rows).shared_bytes <= options.hardware.shared_bytes // 2
 
 
 def schedule_siblings(kernel: SiblingKernel, options: Options) -> list[Launch]:

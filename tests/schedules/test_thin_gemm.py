@@ -210,17 +210,27 @@ def test_what_cannot_be_one_launch_stays_apart(build, kinds):
     assert [kernel.kind for kernel in relax_fuse.explain(mod, H100).kernels] == kinds
 
 
-@pytest.mark.parametrize(("arch", "kinds"), [("sm_80", ["gemm"]), ("sm_75", ["row", "gemm"])])
+@pytest.mark.parametrize(("arch", "kinds"), [("sm_75", ["gemm"]), ("sm_61", ["row", "gemm"])])
 def test_a_norm_is_made_in_each_block_only_where_shared_memory_holds_it(arch, kinds):
-    specs = ((shape, "float32") for shape in [(4, 4096), (4096,), (512, 4096)])
+    specs = ((shape, "float32") for shape in [(2, 4096), (4096,), (512, 4096)])
     mod = module(lambda x, gain, w: linear(nn.rms_norm(x, gain, -1), w), *specs)
     report = relax_fuse.explain(mod, target_for(arch, "emulator"))
     assert [kernel.kind for kernel in report.kernels] == kinds
 
 
-def test_shared_memory_just_under_the_default_limit_is_asked_for():
-    specs = ((shape, "float32") for shape in [(5, 2336), (2336,), (512, 2336)])
+@pytest.mark.parametrize(
+    ("rows", "width", "is_repeated"),
+    [(1, 8192, True), (2, 4096, True), (3, 2560, False), (4, 4096, False), (8, 896, False)],
+)
+def test_a_norm_is_repeated_only_while_it_is_light_for_each_thread(rows, width, is_repeated):
+    specs = f16(rows, width), f16(width), f16(1152, width)
     mod = module(lambda x, gain, w: linear(nn.rms_norm(x, gain, -1), w), *specs)
+    assert len(relax_fuse.explain(mod, H100).kernels) == 2 - is_repeated
+
+
+def test_shared_memory_just_under_the_default_limit_is_asked_for():
+    specs = ((shape, "float32") for shape in [(8, 960), (960,), (960, 512)])
+    mod = module(lambda x, gain, w: op.matmul(nn.rms_norm(x, gain, -1), w), *specs)
     (kernel,) = kernels_of(mod, target=H100)
     (launch,) = dispatch.schedule(kernel, make_options(H100))
     assert launch.shared_bytes > 48 << 10
