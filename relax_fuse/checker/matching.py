@@ -14,6 +14,7 @@ from .compare import Comparison, compare_part, either, outside
 from .reference import Bounded, Replay, Trace
 from .reference.bounds import Array
 from .reference.memo import Memo
+from .reference.registry import Kind
 from .reference.replay import Known, Source, stored
 from .reference.selections import Part, Selection, is_whole, pick, whole
 from .reference.steps import Deferred
@@ -155,14 +156,19 @@ class Matcher:
         reached, taken = set(known), [x for x in known if self.suits(array, x)]
         # A residual leads to all of the layer that is added to it, which is slow to compute again.
         latest, redone = max(map(self._steps.place, known), default=-1), set[Bounded]()
+        claimed = set[Bounded]()
         most_products = _MOST_PRODUCTS_IF_SAMPLED if self.samples else math.inf
         for x in itertools.chain(computable(self._steps, known, most_products), constants):
             step = self._steps.producers[x]
             is_behind = isinstance(x, Deferred) and self._steps.place(x) < latest
             if is_behind and (x in self.settled or not redone.isdisjoint(step.tensors)):
                 redone.add(x)
+            # Equal tensors, as saturated queries and keys are, should not all be taken for one value.
+            is_view = step.kind is Kind.MOVE and not claimed.isdisjoint(step.tensors)
+            if x in self.settled or is_view:
+                claimed.add(x)
             if x not in reached and self.suits(array, x) and not step.is_inner:
-                if x in self.settled or x in redone:
+                if x in claimed or x in redone:
                     taken.append(x)
                 else:
                     yield x, replay, True

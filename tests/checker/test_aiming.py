@@ -60,6 +60,16 @@ def windowed(size):
     return attend
 
 
+def causal(keys):
+    def attend(q, k, v):
+        at = op.arange(0, 140, 1, "int64")
+        sees = op.logical_and(op.expand_dims(at, 1) >= at, at < i64(keys))
+        scores = op.matmul(q, op.permute_dims(k)) * c(0.125, "bfloat16")
+        return op.matmul(nn.softmax(op.where(sees, scores, c(-1e4, "bfloat16"))), v)
+
+    return attend
+
+
 def one_pass_variance(x):
     return op.mean(x * x, 1) - op.square(op.mean(x, 1))
 
@@ -178,6 +188,7 @@ SUBTLE_FAULTS = {
         lambda x, w: op.argmax(without(op.matmul(x, w), 0, 2048), 1),
         *(((1, 32), "float32"), ((32, 2049), "float32")),
     ),
+    "the last key": (causal(140), causal(139), *[((140, 8), "bfloat16")] * 3),
     "many short rows": (
         lambda x: op.max(x, 1),
         lambda x: op.maximum(op.max(x, 1), c(-50.0)),

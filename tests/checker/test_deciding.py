@@ -218,3 +218,10 @@ def test_a_residual_may_absorb_an_attention_that_equals_its_values(device):
     ids, *weights = make_inputs(mod)
     inputs = [np.zeros_like(ids), *((x.astype("f4") / 1024).astype(x.dtype) for x in weights)]
     assert not check(mod, inputs, device=device, isolate=False, quiet=True).findings
+
+
+@pytest.mark.slow
+def test_queries_keys_and_values_that_are_clipped_to_one_number_are_told_apart(device):
+    mod = model("transformer", 8049)
+    inputs = [(x.astype("f4") + 32).astype(x.dtype) for x in make_inputs(mod)]
+    assert not check(mod, inputs, device=device, isolate=False, quiet=True).findings

@@ -47,7 +47,7 @@ _AS_NEEDED: tuple[tuple[str, Variation], ...] = (
     ("small values", scaled(2**-9)),
     ("negative values", one_sided(-1)),
     ("positive values", one_sided(1)),
-    *(("peaks at the ends", peaking(place, sign)) for place in (-1, 0) for sign in (1, -1)),
+    *(("peaks at the ends", peaking(place, sign)) for place in (-1, 0) for sign in (None, 1, -1)),
     ("large values", scaled(16)),
     ("large values", scaled(256)),
     ("a large mean", shifted(256)),

@@ -147,15 +147,19 @@ def counted_down(x: Input) -> Array:
     return np.where(is_held & (values >= 0), values, x.plain).astype(x.dtype)
 
 
-def peaking(place: int, sign: int) -> Variation:
-    """What lies at `place` along a long axis outweighs the rest, through a product too."""
+def peaking(place: int, sign: int | None) -> Variation:
+    """What lies at `place` along a long axis outweighs the rest, through a product too.
+
+    With no `sign` to multiply it by, it is positive, and so is a query's product with its own key.
+    """
 
     def vary(x: Input, _: np.random.Generator) -> Array:
         values = x.wide
         least = np.sqrt(np.mean(values**2)) if values.size else 0
         for axis in (axis for axis, n in enumerate(values.shape) if n >= LONG_AXIS):
             end = np.moveaxis(values, axis, 0)[place, ...]
-            end[...] = np.copysign(np.abs(end) + least, end) * 8 * sign
+            sizes = (np.abs(end) + least) * 8
+            end[...] = sizes if sign is None else np.copysign(sizes, end) * sign
         return x.plain if x.dtype == "bool" or x.domain.span else x.fitted(values)
 
     return vary
