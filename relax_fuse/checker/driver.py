@@ -361,13 +361,14 @@ def check(
     jobs = _jobs(mod, pipeline, resolved, target, True, out_of_range)
     if "custom" in jobs:
         jobs["custom"] = replace(jobs["custom"], named=named)
-    if dump is not None:
-        jobs = {n: replace(job, dump=dumps.prepare(Path(dump) / n)) for n, job in jobs.items()}
     isolate = isolate and _can_isolate(mod, resolved)
-    starts_early = isolate and all(map(needs_interpreter, jobs.values()))
+    # An earlier dump is kept until the inputs have been accepted.
+    starts_early = isolate and dump is None and all(map(needs_interpreter, jobs.values()))
     with closing(HeadStart(jobs, timeout)) if starts_early else nullcontext() as ahead:
         trials = trials_for(mod, inputs, sizes, seed, device)
         aimed, not_aimed = aimed_trials(mod, trials, sizes, seed, resolved, aim)
+        if dump is not None:
+            jobs = {n: replace(job, dump=dumps.prepare(Path(dump) / n)) for n, job in jobs.items()}
         result = _Checker(jobs, [*trials, *aimed], isolate=isolate, timeout=timeout).run(ahead)
     result = replace(result, not_aimed=tuple(not_aimed), calls=called)
     result = pooled(result, world) if world else result

@@ -163,7 +163,7 @@ class Matcher:
             is_behind = isinstance(x, Deferred) and self._steps.place(x) < latest
             if is_behind and (x in self.settled or not redone.isdisjoint(step.tensors)):
                 redone.add(x)
-            # Equal tensors, as saturated queries and keys are, should not all be taken for one value.
+            # Equal tensors, such as saturated queries and keys, must not all claim one value.
             is_view = step.kind is Kind.MOVE and not claimed.isdisjoint(step.tensors)
             if x in self.settled or is_view:
                 claimed.add(x)

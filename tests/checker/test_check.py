@@ -196,6 +196,8 @@ def test_a_dump_holds_each_pass_and_the_cuda_and_spares_other_files(tmp_path, de
     names = sorted(path.name for path in (tmp_path / "fused").iterdir())
     assert names[0] == "000_input.py" and len(names) > 5
     assert "notes.txt" in names and "099_Stale.py" not in names
+    with pytest.raises(UsageError, match="input"):
+        check(module(op.exp, uniform(4)), [uniform(4)] * 2, device=device, dump=tmp_path)
     assert "__global__" in (tmp_path / "unfused" / "kernels.cu").read_text()
 
 

@@ -113,6 +113,18 @@ def test_a_part_of_a_copy_is_followed_back_by_axes_and_not_by_elements(name, mon
     assert max(followed) <= 64
 
 
+@pytest.mark.parametrize("axis", [0, None])
+def test_a_part_of_a_concatenation_may_leave_out_a_lone_element(axis, monkeypatch):
+    monkeypatch.setattr(tracing, "_LARGEST_FLOATS", 0)
+    inputs = [np.float32([7]), np.float32([1, 2, 3])]
+    mod = module(lambda a, b: op.concat([op.negative(a), b], axis), *inputs)
+    trace = Trace(mod, inputs, defers=True)
+    assert Replay(trace.steps, {}).bounds(trace.outputs, (np.arange(1, 3),)).value.tolist() == [
+        1,
+        2,
+    ]
+
+
 def test_decoding_follows_no_cached_key_by_its_elements(monkeypatch):
     monkeypatch.setattr(tracing, "_LARGEST_FLOATS", 2**9)
     calls = ["prefill:seq_len=100", "decode"]

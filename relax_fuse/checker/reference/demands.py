@@ -82,7 +82,9 @@ def _axes(axes: Any, x: Bounded) -> list[int]:
 
 def _broadcast(selection: Selection, shape: tuple[int, ...]) -> Selection:
     own = selection[len(selection) - len(shape) :]
-    return tuple(None if n == 1 else at for at, n in zip(own, shape, strict=True))
+    return tuple(
+        None if at is None or (n == 1 and at.size) else at for at, n in zip(own, shape, strict=True)
+    )
 
 
 def _grid(selection: Selection, shape: tuple[int, ...]) -> tuple[Array, ...]:
