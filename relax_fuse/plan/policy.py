@@ -43,7 +43,7 @@ from .split import fits_cluster, starves_gpu
 # Limits on one kernel. They bound its registers, its parameters and its compile time.
 _MOST_TENSORS = 96
 _MOST_COPIES = 16
-#: Each part of a concatenation is computed at all of its places, and selected at its own.
+#: A part of a concatenation is computed at all of its places, which pays down to one in so many.
 _MOST_PARTS = 4
 #: A product is stored first if its reader's tiles would make it this many times slower.
 _MOST_SLOWING = 2
@@ -115,10 +115,10 @@ class Policy:
         repeats = _repeats(stage, group, [use for use in uses if use not in operands])
         if stage.tensor in self._norms and repeats > 1 and _is_vector_in(group, uses):
             return "it is made once, with its row's statistics, for all of a product's columns"
-        is_light_part = cost.instructions <= ROUND_TRIP_INSTRUCTIONS and _is_part(
-            group, uses, repeats
-        )
-        if cost.own_instructions and _is_wasteful(cost, repeats) and not is_light_part:
+        is_light = repeats <= _MOST_PARTS and cost.instructions <= ROUND_TRIP_INSTRUCTIONS
+        if is_light and _is_part_of_a_concatenation(group, uses):
+            return None
+        if cost.own_instructions and _is_wasteful(cost, repeats):
             return f"it is expensive, and each element would be computed {_times(repeats)}"
         return None
 
@@ -315,13 +315,11 @@ def _repeats(stage: Stage, group: Group, uses: Sequence[Load] | None = None) -> 
     return sum(map(group.evaluations, uses)) / max(estimate(stage.tensor.size), 1)
 
 
-def _is_part(group: Group, uses: Sequence[Load], repeats: float) -> bool:
-    """Whether it is a fair share of a concatenation, beyond which it loads nothing."""
-    if group.kind is not PointwiseKernel or len(uses) > 1 or repeats > _MOST_PARTS:
+def _is_part_of_a_concatenation(group: Group, uses: Sequence[Load]) -> bool:
+    """Whether each element is loaded once, and is idle arithmetic at the other parts' places."""
+    if group.kind is not PointwiseKernel or len(uses) > 1 or not uses[0].mask.free:
         return False
-    return bool(uses[0].mask.free) and all(
-        stride(uses[0].offset, x) not in (None, ZERO) for x in group.axes
-    )
+    return all(stride(uses[0].offset, axis) not in (None, ZERO) for axis in group.axes)
 
 
 def _is_wasteful(cost: Cost, repeats: float) -> bool:
