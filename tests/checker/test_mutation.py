@@ -48,6 +48,13 @@ def test_a_model_is_finite_and_its_mutants_keep_its_type(name):
         assert (wrong.shape, wrong.dtype) == (right.shape, right.dtype)
 
 
+def test_an_op_whose_shape_is_unknown_gets_no_fault():
+    specs = (("n",), "float32"), (("m",), "float32")
+    mod = module(lambda x, y: op.add(op.exp(x), y), *specs)
+    faults = [fault for _, fault, _ in graph_faults.graph_mutants(mod, random.Random(0))]
+    assert faults and all("= exp:" in fault for fault in faults)
+
+
 def test_every_family_applies_to_a_graph_and_to_its_kernels():
     mod = module(masked_gather, ((7, 32), "float32"), ((7,), "int32"))
     for families, mutants in (

@@ -244,8 +244,8 @@ def _sites(graph: Graph) -> Iterator[_Site]:
     earlier = list(graph.params)
     for node in graph.nodes:
         is_op = isinstance(node.expr, relax.Call) and isinstance(node.expr.op, tvm.ir.Op)
-        is_tensor = isinstance(node.var.ty, relax.TensorType)
-        if is_op and is_tensor and not str(node.op).startswith("call_"):
+        has_shape = isinstance(node.var.ty, relax.TensorType) and node.var.ty.shape is not None
+        if is_op and has_shape and not str(node.op).startswith("call_"):
             yield _Site(node, list(earlier))
         earlier.append(node.var)
 
