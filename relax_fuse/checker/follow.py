@@ -104,7 +104,8 @@ class _Follower:
             return
         known = {fit.value: self._matcher.source(array, fit.value) for fit in fits}
         self._meanings[number] = _Meanings([Reading(known)], fit=fits[0], writer=call)
-        self._matcher.settled.update(known)
+        if not self._may_be_undivided(fits[0]):
+            self._matcher.settled.update(known)
         self._found.values.update(dict.fromkeys(known, array))
 
     def _explain(
@@ -195,7 +196,8 @@ class _Follower:
             groups = [distinct] if any(x is not fit.value for x in distinct) else []
             groups += [[x] for x in distinct] if len(distinct) > 1 else []
             is_vague = any(match.is_vague for match in held)
-            may_be_scratch = is_vague or self._is_saturated(fit) or self._is_unrounded(fit)
+            tests = self._is_saturated, self._is_unrounded, self._may_be_undivided
+            may_be_scratch = is_vague or any(test(fit) for test in tests)
             groups += [[]] if may_be_scratch else []
             for group in groups:
                 own = {x: self._matcher.source(fit.array, x) for x in group}
@@ -226,6 +228,15 @@ class _Follower:
         peaks = np.count_nonzero(fit.array == _PEAKS[step.op])
         return bool(peaks * length >= np.count_nonzero(fit.array == fit.array))
 
+    def _may_be_undivided(self, fit: Match) -> bool:
+        """Whether it fits a moment only loosely, as the sum of which that is a share could too."""
+        *_, origin = self._copied_from(fit.value)
+        step = self._trace.steps.producers.get(origin)
+        if not step or step.op not in ("mean", "variance", "std") or step.prim_func is not None:
+            return False
+        got = pick(fit.array.reshape(fit.value.shape), fit.part.selection).astype("float64")
+        return not np.allclose(got, fit.part.bounds.value, rtol=0.1, atol=0, equal_nan=True)
+
     def _is_unrounded(self, fit: Match) -> bool:
         """Whether it is finer than a type that its value went through, as a half's sum is."""
         types = {x.dtype for x in self._copied_from(fit.value)} - {fit.value.dtype}
@@ -253,8 +264,9 @@ class _Follower:
         nearest: dict[Bounded, Match] = {}
         # It may be right for a value whose bounds say too little.
         if not any(miss.comparison.ok and miss.is_direct for miss in misses):
+            cleared = {miss.value for miss in misses if miss.comparison.ok and not miss.faults}
             for miss in sorted(misses, key=self._unlikeliness):
-                if not miss.comparison.ok:
+                if not miss.comparison.ok and miss.value not in cleared:
                     nearest.setdefault(miss.value, miss)
         self._found.has_strays |= bool(nearest)
         own = [

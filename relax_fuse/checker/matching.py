@@ -156,25 +156,33 @@ class Matcher:
         reached, taken = set(known), [x for x in known if self.suits(array, x)]
         # A residual leads to all of the layer that is added to it, which is slow to compute again.
         latest, redone = max(map(self._steps.place, known), default=-1), set[Bounded]()
-        claimed = set[Bounded]()
+        # Equal tensors, such as saturated queries and keys, must not all claim one value. So a view
+        # of a claimed value waits for those that do not follow from any.
+        claimed, views = set[Bounded](), set[Bounded]()
+        waiting: list[Bounded] = []
         most_products = _MOST_PRODUCTS_IF_SAMPLED if self.samples else math.inf
         for x in itertools.chain(computable(self._steps, known, most_products), constants):
             step = self._steps.producers[x]
             is_behind = isinstance(x, Deferred) and self._steps.place(x) < latest
             if is_behind and (x in self.settled or not redone.isdisjoint(step.tensors)):
                 redone.add(x)
-            # Equal tensors, such as saturated queries and keys, must not all claim one value.
-            is_view = step.kind is Kind.MOVE and not claimed.isdisjoint(step.tensors)
-            if x in self.settled or is_view:
+            if x in self.settled or not claimed.isdisjoint(step.tensors):
                 claimed.add(x)
+            if x in self.settled or (step.kind is Kind.MOVE and views.issuperset(step.tensors)):
+                views.add(x)
             if x not in reached and self.suits(array, x) and not step.is_inner:
-                if x in claimed or x in redone:
+                if x in self.settled or x in redone:
                     taken.append(x)
+                elif x in claimed:
+                    waiting.append(x)
+                    if x not in views:
+                        yield from ((y, replay, True) for y in waiting)
+                        waiting.clear()
                 else:
                     yield x, replay, True
             reached.add(x)
         # A kernel may compute a value for the second time, or only copy it.
-        yield from ((x, replay, True) for x in reversed(taken))
+        yield from ((x, replay, True) for x in (*waiting, *reversed(taken)))
         if widely:
             wider = self._beyond(known, reached)
             most_sums = _MOST_SUMS_IF_SAMPLED if self.samples else _MOST_SUMS
