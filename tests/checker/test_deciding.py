@@ -110,6 +110,27 @@ def test_the_unrounded_sum_of_halves_is_not_their_sum_widened(device):
     assert check(module(build, *inputs), inputs, device=device, quiet=True, isolate=False).ok
 
 
+def test_a_view_is_not_passed_over_for_a_later_value_that_it_equals():
+    def build(x):
+        y = bind(op.exp(x))
+        return op.broadcast_to(y, (4,)) - op.abs(y)
+
+    x = np.zeros(4, "float32")
+    calls = [("exp", (0,), (1, 2)), ("abs", (1,), (3,)), ("subtract", (2, 3), (4,))]
+    stored = {1: x + 1, 2: x + 1, 3: x + 1, 4: x}
+    trace = Trace(module(build, x), [x])
+    found = follow(trace, Observation([Invocation(*call) for call in calls], stored, (4,)))
+    by_op = {trace.steps.producers[value].op: array for value, array in found.values.items()}
+    assert by_op["broadcast_to"] is stored[2] and by_op["abs"] is stored[3]
+
+
+def test_a_sum_of_squares_within_the_bounds_of_its_deviation_may_yet_be_divided():
+    x, squares = np.full((4, 3), 1.6731827, "float32"), np.full(4, 1.07e-14, "float32")
+    calls = [Invocation("squares", (0,), (1,)), Invocation("finish", (1,), (2,))]
+    seen = Observation(calls, {1: squares, 2: np.arctan(np.sqrt(squares / 3))}, (2,))
+    assert follow(Trace(module(lambda x: op.atan(op.std(x, 1)), x), [x]), seen).fault is None
+
+
 def test_a_tensor_that_is_returned_as_a_view_stands_for_its_source_too():
     def build(x, i, j):
         difference = op.negative(op.take(x, i, 0)) - op.take(x, j, 0)
