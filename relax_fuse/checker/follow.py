@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -22,7 +22,7 @@ import numpy as np
 from .compare import outside, vague
 from .matching import Context, Match, Matcher, Reading
 from .observation import Invocation, Observation
-from .reference import Bounded, Replay, Trace
+from .reference import Bounded, Replay, Step, Trace
 from .reference.bounds import Array, is_float
 from .reference.registry import Kind
 from .reference.replay import Source, stored
@@ -220,9 +220,7 @@ class _Follower:
 
         Its terms then fit it before they are divided by their sum, which a reader may yet do.
         """
-        *_, origin = self._copied_from(fit.value)
-        step = self._trace.steps.producers.get(origin)
-        if not step or step.op not in _PEAKS or step.prim_func is not None:
+        if not (step := self._made_by(fit.value, _PEAKS)):
             return False
         length = step.result.shape[int(step.attrs.axis)]
         peaks = np.count_nonzero(fit.array == _PEAKS[step.op])
@@ -230,9 +228,7 @@ class _Follower:
 
     def _may_be_undivided(self, fit: Match) -> bool:
         """Whether it fits a moment only loosely, as the sum of which that is a share could too."""
-        *_, origin = self._copied_from(fit.value)
-        step = self._trace.steps.producers.get(origin)
-        if not step or step.op not in ("mean", "variance", "std") or step.prim_func is not None:
+        if not self._made_by(fit.value, ("mean", "variance", "std")):
             return False
         got = pick(fit.array.reshape(fit.value.shape), fit.part.selection).astype("float64")
         return not np.allclose(got, fit.part.bounds.value, rtol=0.1, atol=0, equal_nan=True)
@@ -244,6 +240,12 @@ class _Follower:
             fit.array.astype(dtype).astype(fit.array.dtype) for dtype in filter(is_float, types)
         )
         return not all(np.array_equal(back, fit.array, equal_nan=True) for back in trips)
+
+    def _made_by(self, x: Bounded, ops: Collection[str]) -> Step | None:
+        """The step of whose result `x` is a view or a cast, if it is one of `ops`."""
+        *_, origin = self._copied_from(x)
+        step = self._trace.steps.producers.get(origin)
+        return step if step and step.op in ops and step.prim_func is None else None
 
     def _copied_from(self, x: Bounded) -> Iterator[Bounded]:
         """`x`, and each earlier value of which it is a view or a cast."""

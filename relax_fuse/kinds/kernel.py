@@ -38,6 +38,9 @@ class Store:
         """The axes along which it is made."""
         return self.offset.free | self.mask.free
 
+    def rewritten(self, rewrite: Rewriter) -> Store:
+        return replace(self, offset=rewrite(self.offset), value=rewrite(self.value))
+
 
 def are_own_elements(loads: Sequence[Load], stored: Sequence[tuple[Tensor, Index]]) -> bool:
     """Whether each of `loads` is at one of the offsets `stored`, none of which can repeat."""
@@ -207,6 +210,6 @@ class Kernel:
         return self.rewritten(Rewriter(visit=visit))
 
     def rewritten(self, rewrite: Rewriter) -> Self:
-        stores = (replace(s, offset=rewrite(s.offset), value=rewrite(s.value)) for s in self.stores)
+        stores = (store.rewritten(rewrite) for store in self.stores)
         axes = tuple(map(rewrite, self.axes))
         return replace(self, axes=axes, stores=tuple(stores), live=rewrite(self.live))

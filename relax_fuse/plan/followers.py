@@ -134,7 +134,7 @@ class _Run:
         return self._over(axes, {axis: (part if length > 1 else ZERO) + start})
 
     def _over(self, axes: Sequence[Var], mapping: Mapping[Var, Index]) -> _Run:
-        return _Run(self.source, tuple(axes), _rewritten(self.store, Rewriter(mapping)))
+        return _Run(self.source, tuple(axes), self.store.rewritten(Rewriter(mapping)))
 
     @functools.cached_property
     def _nest(self) -> tuple[list[Var], list[Var]] | None:
@@ -162,7 +162,7 @@ class _Run:
         element = self.source.stores[0].value
         for use, column in zip(self._places, self.columns_along(along), strict=True):
             flat.done[use] = substitute(element, {n: column})
-        stores = (_rewritten(self.store, flat),)
+        stores = (self.store.rewritten(flat),)
         kernel = replace(self.source, axes=(batch, m, along), stores=stores)
         return kernel if len(kernel.products) <= 2 else None
 
@@ -182,7 +182,3 @@ class _Run:
 
 def _varying(axes: Sequence[Var]) -> list[Var]:
     return [axis for axis in axes if axis.extent is not ONE]
-
-
-def _rewritten(store: Store, rewrite: Rewriter) -> Store:
-    return replace(store, offset=rewrite(store.offset), value=rewrite(store.value))
