@@ -124,21 +124,32 @@ class Matcher:
     ) -> Iterator[Match]:
         """`array` against `target`, or else against each value that its kernel could compute.
 
-        `widely` goes on to those for which the kernel would have had to read more. Values from
-        the place `before` on are left out.
+        If none holds it, `widely` goes on to those for which the kernel would have had to read
+        more. Values from the place `before` on are left out.
         """
         known = Reading.merged(context).known
         if target is not None:
             replay = self.replay(context, target)
             yield self._match(kernel, array, target, context, replay, True, glances=False)
             return
-        vague = 0
-        for x, replay, is_direct in self._candidates(array, context, known, widely):
-            if self._steps.place(x) >= before:
-                continue
-            yield (match := self._match(kernel, array, x, context, replay, is_direct))
-            if (vague := vague + (match.is_vague and match.comparison.ok)) == _MOST_VAGUE:
-                return
+
+        def compared(values: Iterable[Bounded], replay: Replay, direct: bool) -> Iterator[Match]:
+            vague = 0
+            for x in (x for x in values if self._steps.place(x) < before):
+                yield (match := self._match(kernel, array, x, context, replay, direct))
+                if (vague := vague + (match.is_vague and match.comparison.ok)) == _MOST_VAGUE:
+                    return
+
+        reached, is_held = set(known), False
+        direct = self._direct_candidates(array, known, reached)
+        for match in compared(direct, self._direct_replay(context), True):
+            is_held |= match.comparison.ok
+            yield match
+        # Even loose bounds explain a tensor better than a chance likeness to some other value.
+        if widely and not is_held:
+            wider = self._beyond(known, reached)
+            further = self._further_candidates(array, wider, reached)
+            yield from compared(further, self._replay_from(wider), False)
 
     def rivals(self, fit: Match) -> Iterator[Match]:
         """The tensor of `fit` against other values. Past a large product, none is like it."""
@@ -147,13 +158,15 @@ class Matcher:
         before = self._steps.order[product] if product else math.inf
         return self.matches(fit.kernel, fit.array, fit.context, None, False, before)
 
-    def _candidates(
-        self, array: Array, context: Context, known: Known, widely: bool
-    ) -> Iterator[tuple[Bounded, Replay, bool]]:
-        replay, variables = self._direct_replay(context), self._steps.variables
-        alike = self._trace.alike.get((array.size, str(array.dtype)), [])
-        constants = (x for x in alike if x not in variables)
-        reached, taken = set(known), [x for x in known if self.suits(array, x)]
+    def _alike(self, array: Array) -> list[Bounded]:
+        return self._trace.alike.get((array.size, str(array.dtype)), [])
+
+    def _direct_candidates(
+        self, array: Array, known: Known, reached: set[Bounded]
+    ) -> Iterator[Bounded]:
+        """What may follow from `known`, the likeliest first. `reached` gains all that is passed."""
+        constants = (x for x in self._alike(array) if x not in self._steps.variables)
+        taken = [x for x in known if self.suits(array, x)]
         # A residual leads to all of the layer that is added to it, which is slow to compute again.
         latest, redone = max(map(self._steps.place, known), default=-1), set[Bounded]()
         # Equal tensors, such as saturated queries and keys, must not all claim one value. So a view
@@ -176,20 +189,22 @@ class Matcher:
                 elif x in claimed:
                     waiting.append(x)
                     if x not in views:
-                        yield from ((y, replay, True) for y in waiting)
+                        yield from waiting
                         waiting.clear()
                 else:
-                    yield x, replay, True
+                    yield x
             reached.add(x)
         # A kernel may compute a value for the second time, or only copy it.
-        yield from ((x, replay, True) for x in (*waiting, *reversed(taken)))
-        if widely:
-            wider = self._beyond(known, reached)
-            most_sums = _MOST_SUMS_IF_SAMPLED if self.samples else _MOST_SUMS
-            ahead = pending(self._steps, self._outputs, wider, most_sums)
-            replay, suited = self._replay_from(wider), set(alike) - reached
-            for x in itertools.islice((x for x in ahead if x in suited), _MOST_PENDING):
-                yield x, replay, False
+        yield from (*waiting, *reversed(taken))
+
+    def _further_candidates(
+        self, array: Array, known: Known, reached: set[Bounded]
+    ) -> Iterator[Bounded]:
+        """What the outputs still need, and a kernel could have got by leaving an operand unread."""
+        most_sums = _MOST_SUMS_IF_SAMPLED if self.samples else _MOST_SUMS
+        ahead = pending(self._steps, self._outputs, known, most_sums)
+        suited = set(self._alike(array)) - reached
+        return itertools.islice((x for x in ahead if x in suited), _MOST_PENDING)
 
     def _replay_from(self, known: Known) -> Replay:
         return Replay(self._steps, known, self.settled, memo=self._memo)

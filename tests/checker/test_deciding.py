@@ -146,6 +146,18 @@ def test_a_tensor_that_is_returned_as_a_view_stands_for_its_source_too():
     assert follow(Trace(module(build, *inputs), inputs), seen).fault is None
 
 
+def test_a_lone_boolean_is_not_taken_for_one_that_its_kernel_could_not_compute(device):
+    def build(x, y, z, other):
+        greater = bind(op.maximum(x, y))
+        chosen = op.astype(op.where(op.not_equal(greater, x), greater, z), "float16")
+        narrow = bind(op.astype(op.nn.gelu(op.nn.gelu(chosen)), "float8_e4m3fn"))
+        return op.where(op.not_equal(narrow, narrow), narrow, other)
+
+    inputs = [*[np.array(-np.inf, "float8_e5m2")] * 3, np.array(1.875, "float8_e4m3fn")]
+    mod = module(build, *inputs)
+    assert not check(mod, inputs, device=device, quiet=True, isolate=False).findings
+
+
 def test_a_nan_that_may_be_a_number_need_not_spoil_its_softmax():
     x = np.array([[np.nan, 1, -2]], "float32")
     expected = enclose(module(lambda x: op.nn.softmax(op.sign(x)), x), [x])
