@@ -1,5 +1,7 @@
 """A GPU's programs compile side by side. Here their interpreters may drive the emulator."""
 
+import subprocess
+import sys
 import threading
 import time
 
@@ -102,3 +104,27 @@ def test_bad_inputs_do_not_wait_for_a_compile(heard, passes, device):
     with pytest.raises(UsageError, match="takes 1 input"):
         check(MOD, [X, X], pipeline=f"{passes}:hanging", device=device)
     assert threading.active_count() == threads and "run" not in heard
+
+
+def test_a_thread_that_outlives_the_main_one_can_check(device, tmp_path):
+    script = f"""
+import threading
+from tvm.script import ir as I, relax as R
+from relax_fuse.checker import check, driver
+
+@I.ir_module
+class Module:
+    @R.function
+    def main(x: R.Tensor((4,), "float32")):
+        return R.exp(x)
+
+def late():
+    threading.main_thread().join()
+    print(check(Module, device={device!r}, quiet=True, aim=0).verdict)
+
+driver.needs_interpreter = lambda job: True
+threading.Thread(target=late).start()
+"""
+    (path := tmp_path / "late.py").write_text(script)
+    done = subprocess.run([sys.executable, path], capture_output=True, text=True, timeout=200)
+    assert done.stdout == "PASS\n", done.stderr
