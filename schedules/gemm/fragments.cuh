@@ -51,7 +51,8 @@ template <class Sum, class Total> RF_INLINE void stage(const Total* fragment, u8
       RF_EACH(i, 4)
         words[i] = narrow<Sum>(fragment[4 * j + 2 * i], fragment[4 * j + 2 * i + 1]).bits;
 #if __CUDA_ARCH__ >= 900
-      ptx::store_matrices(ptx::shared_address(staged<Sum>(staging, lane % 16, j + lane / 16)), words);
+      const Sum* row = staged<Sum>(staging, lane % 16, j + lane / 16);
+      ptx::store_matrices<false>(ptx::shared_address(row), words);
 #else
       RF_EACH(i, 4)
         reinterpret_cast<u32*>(staged<Sum>(staging, lane / 4 + i % 2 * 8, j + i / 2))[lane % 4] =

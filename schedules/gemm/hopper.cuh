@@ -13,6 +13,7 @@
 #include "gemm/fragments.cuh"
 #include "gemm/hooks.cuh"
 #include "gemm/hopper_sink.cuh"
+#include "gemm/swapped.cuh"
 
 namespace rf::gemm {
 
@@ -31,20 +32,25 @@ template <int Blocks, int Parts, int Count> struct Scales {
 };
 
 // With PingPong, each multiplying warpgroup has tiles of its own, and one's epilogue hides behind
-// the other's main loop. Otherwise they split the rows of each tile.
+// the other's main loop. Otherwise they split the rows of each tile, or its columns if the
+// operands are Swapped, as swapped.cuh explains.
 //
 // The blocks of a Cluster take tiles one below the other, and share the right operand. Or a cluster
 // of Slices blocks has one tile: each takes a slice of k, and each warp's sums meet in one of them.
-template <class T, class Sum, int Stages, int Cluster, int Slices, bool PingPong, int Ahead,
-          class StepsOf, class A, class B>
+template <class T, class Sum, int Stages, int Cluster, int Slices, bool PingPong, bool Swapped,
+          int Ahead, class StepsOf, class A, class B>
 struct Hopper {
-  static_assert(Cluster == 1 || Slices == 1);
+  static_assert(Slices == 1 || (Cluster == 1 && !Swapped));
   using Total = Accumulator<T>;
   static constexpr int kRoutes = A::kRoutes | B::kRoutes;
   // With fewer than 64 rows loaded, wgmma reads on into the right operand, for sums that none uses.
-  static constexpr int kRows = A::kRows < 64 ? 64 : PingPong ? A::kRows : A::kRows / 2;
-  static constexpr int kBlocks = kRows / 64;
-  static constexpr int kColumns = B::kRows / B::kParts;
+  static constexpr int kTileRows = A::kRows < 64 ? 64 : A::kRows;
+  static constexpr int kTileColumns = B::kRows / B::kParts;
+  // One warpgroup's share, which is so many blocks of 64 with so many sums for each thread.
+  static constexpr int kRows = kTileRows / (PingPong || Swapped ? 1 : 2);
+  static constexpr int kColumns = kTileColumns / (PingPong || !Swapped ? 1 : 2);
+  static constexpr int kBlocks = (Swapped ? B::kParts * kColumns : kRows) / 64;
+  static constexpr int kSums = (Swapped ? kRows : B::kRows) / 2;
   using StageRing = Ring<Stages, (A::kRows + B::kRows) * kLineBytes, Cluster>;
   // Shared memory holds the stages, each multiplying warp's staging, the barriers, and the list of
   // a grouped product's tiles.
@@ -158,7 +164,8 @@ struct Hopper {
   RF_INLINE void multiply_tiles(Tiles tiles, int group, Multiply multiply, Scaling scales,
                                 Epilogue epilogue) const {
     const int stride = tile_stride(), warp = threadIdx.x / 32 % 4;
-    const int first_row = PingPong ? 0 : group * kRows;
+    // Its first row in a tile, or its first column.
+    const int first = PingPong ? 0 : group * (Swapped ? kColumns : kRows);
     Cursor<Stages> at;
     if constexpr (PingPong) at.skip(group * steps_at(tiles, first_tile()));
     for (int index = first_tile() + PingPong * group * stride; index < tiles.count();
@@ -169,7 +176,7 @@ struct Hopper {
       // Each tile but the block's first syncs once, and each but its last arrives once.
       if (PingPong && index >= stride) ptx::sync_at<2 * kWarpgroup>(1 + group);
 
-      const int row = (tile.m * Cluster + rank()) * A::kRows + first_row + warp * 16;
+      const int row = (tile.m * Cluster + rank()) * A::kRows + (Swapped ? 0 : first + warp * 16);
       if constexpr (is_grouped<Tiles> && !PingPong) {
         if (tiles.is_unwanted(tile.batch, row - warp * 16, kRows)) {
           for (int step = 0; step < steps.count(); ++step, at.next())
@@ -177,36 +184,46 @@ struct Hopper {
           continue;
         }
       }
-      Total sums[kBlocks][B::kRows / 2];
+      Total sums[kBlocks][kSums];
       u32 unreleased = 0;
       if constexpr (is_same<Scaling, Unscaled>) {
-        unreleased = accumulate(sums, at, steps, first_row, multiply);
+        unreleased = accumulate(sums, at, steps, first, multiply);
       } else {
         const int lane = threadIdx.x % 32;
-        accumulate_scaled(sums, at, steps, first_row, multiply,
+        accumulate_scaled(sums, at, steps, first, multiply,
                           scales(tile.batch, row + lane / 4, tile.n, lane % 4));
       }
       if (PingPong && index + stride < tiles.count()) ptx::arrive_at<2 * kWarpgroup>(2 - group);
       if constexpr (PingPong) at.skip(steps_at(tiles, index + stride));
 
-      u8* staging = shared + kStagingAt + (group * 4 + warp) * kStagingBytes<Sum>;
-      const Drain<Sum, B::kParts, kBlocks, 64, kColumns, Epilogue> drain{
-          epilogue, staging, tile.batch, row, tile.n * kColumns};
-      const auto first = drain.start();
+      const int column = tile.n * kTileColumns + (Swapped ? first : 0);
+      const auto drain = drain_at(group, tile.batch, row, column, epilogue);
+      const auto first_piece = drain.start();
       if constexpr (is_same<Scaling, Unscaled>) {
         ptx::wait_for_products<0>(sums);
         ring().release(unreleased);
       }
       const bool is_own = (group * 4 + warp) % Slices == slice();
       if constexpr (Slices > 1) add_slices(sums, group * 4 + warp, row < tiles.m, is_own);
-      if (is_own) drain.run(sums, first);
+      if (is_own) drain.run(sums, first_piece);
     }
   }
 
+  template <class Epilogue>
+  RF_INLINE auto drain_at(int group, int batch, int row, int column, Epilogue epilogue) const {
+    u8* staging = shared + kStagingAt + group * 4 * kStagingBytes<Sum>;
+    if constexpr (Swapped)
+      return SwappedDrain<Sum, B::kParts, kRows, kColumns, Epilogue>{epilogue, staging, 3 + group,
+                                                                     batch,    row,     column};
+    else
+      return Drain<Sum, B::kParts, kBlocks, 64, kColumns, Epilogue>{
+          epilogue, staging + threadIdx.x / 32 % 4 * kStagingBytes<Sum>, batch, row, column};
+  }
+
   // The sums pass through the ring, which has carried its last stage.
-  RF_INLINE void add_slices(Total (&sums)[kBlocks][B::kRows / 2], int warp, bool has_rows,
+  RF_INLINE void add_slices(Total (&sums)[kBlocks][kSums], int warp, bool has_rows,
                             bool is_own) const {
-    constexpr int kVectors = B::kRows / 8, kWarps = PingPong ? 4 : 8;
+    constexpr int kVectors = kSums / 4, kWarps = PingPong ? 4 : 8;
     static_assert(kWarps * 32 * sizeof(sums) <= StageRing::kDataBytes);
     Total* own = reinterpret_cast<Total*>(shared) + (warp * 32 + threadIdx.x % 32) * 4;
     const auto at = [](int i, int j) { return (i * kVectors + j) * kWarps * 32 * 4; };
@@ -241,25 +258,29 @@ struct Hopper {
   }
 
   template <int Blocks, class Multiply>
-  RF_INLINE static void start_products(Total (&sums)[Blocks][B::kRows / 2], u32 stage, int row,
+  RF_INLINE static void start_products(Total (&sums)[Blocks][kSums], u32 stage, int first,
                                        bool accumulates, Multiply multiply) {
     ptx::begin_products();
     RF_EACH(slice, 4)
-      RF_EACH(i, Blocks)
-        multiply(sums[i], describe<A::kKMajor>(stage + (row + 64 * i) * kLineBytes, slice),
-                 describe<B::kKMajor>(stage + A::kRows * kLineBytes, slice),
-                 accumulates || slice > 0);
+      RF_EACH(i, Blocks) {
+        const int row = Swapped ? 0 : first + 64 * i;
+        const int part = 64 * i / kColumns;
+        const int column = Swapped ? part * kTileColumns + first + 64 * i % kColumns : 0;
+        const u64 left = describe<A::kKMajor>(stage + row * kLineBytes, slice);
+        const u64 right = describe<B::kKMajor>(stage + (A::kRows + column) * kLineBytes, slice);
+        multiply(sums[i], Swapped ? right : left, Swapped ? left : right, accumulates || slice > 0);
+      }
     ptx::commit_products();
   }
 
   // Leaves the last step's products in flight, and returns the stage that they read.
   template <class Multiply>
-  RF_INLINE u32 accumulate(Total (&sums)[kBlocks][B::kRows / 2], Cursor<Stages>& at, Steps steps,
-                           int row, Multiply multiply) const {
+  RF_INLINE u32 accumulate(Total (&sums)[kBlocks][kSums], Cursor<Stages>& at, Steps steps,
+                           int first, Multiply multiply) const {
     u32 previous = 0;
     _Pragma("unroll 1")
     for (int step = 0; step < steps.count(); ++step, at.next()) {
-      start_products(sums, acquire(at), row, step > 0, multiply);
+      start_products(sums, acquire(at), first, step > 0, multiply);
       ptx::wait_for_products<1>(sums);
       if (step > 0) ring().release(previous);
       previous = at.stage;
@@ -269,23 +290,24 @@ struct Hopper {
 
   // Tensor cores sum fp8 to about 13 bits, so each step's sums move to float32, scaled on the way.
   template <class Multiply, class Fetch>
-  RF_INLINE void accumulate_scaled(f32 (&sums)[kBlocks][B::kRows / 2], Cursor<Stages>& at,
-                                   Steps steps, int row, Multiply multiply, Fetch fetch) const {
+  RF_INLINE void accumulate_scaled(f32 (&sums)[kBlocks][kSums], Cursor<Stages>& at, Steps steps,
+                                   int row, Multiply multiply, Fetch fetch) const {
+    static_assert(!Swapped);
     RF_EACH(i, kBlocks)
-      RF_EACH(j, B::kRows / 2) sums[i][j] = 0;
+      RF_EACH(j, kSums) sums[i][j] = 0;
     auto next = fetch(steps.first);
     _Pragma("unroll 1")
     for (int step = steps.first; step < steps.end; ++step, at.next()) {
       const auto scales = next;
       const u32 stage = acquire(at);
       RF_EACH(i, kBlocks) {
-        f32 partial[1][B::kRows / 2];
+        f32 partial[1][kSums];
         start_products(partial, stage, row + 64 * i, false, multiply);
         // Behind the products, since the wait for a stage would queue behind these loads.
         if (i == 0) next = fetch(min(step + 1, steps.end - 1));
         ptx::wait_for_products<0>(partial);
         if (i + 1 == kBlocks) ring().release(at.stage);
-        RF_EACH(j, B::kRows / 2)
+        RF_EACH(j, kSums)
           sums[i][j] =
               fma(partial[0][j], scales.at(i, j / (kColumns / 2), j % (kColumns / 2)), sums[i][j]);
       }
@@ -293,12 +315,12 @@ struct Hopper {
   }
 };
 
-template <class T, class Sum, int Stages, int Cluster, int Slices, bool PingPong, int Ahead,
-          int SharedBytes, class Await, class Tiles, class StepsOf, class A, class B,
+template <class T, class Sum, int Stages, int Cluster, int Slices, bool PingPong, bool Swapped,
+          int Ahead, int SharedBytes, class Await, class Tiles, class StepsOf, class A, class B,
           class Multiply, class Scaling, class Epilogue>
 RF_INLINE void hopper(Await await_previous, Tiles tiles, StepsOf steps_of, A a, B b,
                       Epilogue epilogue, Multiply multiply, Scaling scales) {
-  using Loop = Hopper<T, Sum, Stages, Cluster, Slices, PingPong, Ahead, StepsOf, A, B>;
+  using Loop = Hopper<T, Sum, Stages, Cluster, Slices, PingPong, Swapped, Ahead, StepsOf, A, B>;
   static_assert(SharedBytes == Loop::kListAt + (is_grouped<Tiles> ? kListBytes : 0),
                 "hopper.py sizes shared memory otherwise");
   extern __shared__ __align__(1024) u8 shared[];

@@ -72,11 +72,14 @@ def _launch(problems: Sequence[Problem], tiling: Tiling, rows: float, options: O
         may_end_short=not options.is_linked,
     )
     hooks.emit_scales(blocks=tiling.m // (64 if tiling.ping_pong else 128))
-    define_wgmma(emitter, "multiply", width, problem.left, problem.rights[0])
+    if tiling.swapped:
+        define_wgmma(emitter, "multiply", tiling.m, problem.rights[0], problem.left)
+    else:
+        define_wgmma(emitter, "multiply", width, problem.left, problem.rights[0])
     config = (
         f"{c_type(problem.dtype)}, {c_type(problem.sum_dtype)}, {stages}, {tiling.cluster}, "
-        f"{tiling.slices}, "
-        f"{str(tiling.ping_pong).lower()}, {tiling.ahead}, {shared_bytes}"
+        f"{tiling.slices}, {str(tiling.ping_pong).lower()}, {str(tiling.swapped).lower()}, "
+        f"{tiling.ahead}, {shared_bytes}"
     )
     main_loop = MainLoop.over(
         f"gemm::hopper<{config}>",

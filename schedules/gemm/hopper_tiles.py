@@ -25,11 +25,15 @@ TILES = {
     (128, 128, False): 1.05,
     (128, 64, False): 1.45,
     (128, 128, True): 1.05,
-    (64, 256, True): 1.09,
+    (64, 256, True): 1.2,
     (64, 192, True): math.inf,  # For few rows alone, where bytes set the pace.
     (64, 128, True): 1.47,
     (64, 64, True): 2.0,
 }
+#: With the operands swapped, for those last two: the most rows. More would spill registers.
+_SWAPPED_TILES = {(256, False): 128, (128, False): 256, (128, True): 128, (64, True): 256}
+#: Their time for a multiply-add, and how many take as long as loading a left row, and a right one.
+_SWAPPED_COST, _LEFT_ROW, _RIGHT_ROW = 1.04, 68, 74
 # The epilogue's time, in steps of the main loop: to store a tile, and for each op.
 _STORE_STEPS, _OP_STEPS = 2.0, 0.2
 #: Reducing pieces under another warpgroup's products takes power from those: this share shows.
@@ -72,13 +76,16 @@ class Tiling:
     slices: int = 1
     #: If set, so many tiles, which make full waves, are not sliced. A second launch has the rest.
     whole_tiles: int = 0
+    #: Whether wgmma takes the right operand first, which lets `m` be any multiple of 16.
+    swapped: bool = False
 
     def __str__(self) -> str:
         ping_pong = ", ping-pong" if self.ping_pong else ""
         cluster = f", clusters of {self.cluster}" if self.cluster > 1 else ""
         slices = f", k in {self.slices} slices" if self.slices > 1 else ""
         slices += " in the last wave" * bool(slices and self.whole_tiles)
-        return f"{self.m} x {self.n} tiles{ping_pong}{cluster}{slices}"
+        swapped = ", operands swapped" * self.swapped
+        return f"{self.m} x {self.n} tiles{swapped}{ping_pong}{cluster}{slices}"
 
 
 def choose(
@@ -110,7 +117,7 @@ def choose(
         ahead = int(tiles(tiling) - last_wave)
         if is_long and problem.kernel.reduces_pieces:
             return  # Clusters that share an operand save more than a shorter last wave.
-        if waves(tiling) > _MOST_WAVES_FOR_SLICES:
+        if waves(tiling) > _MOST_WAVES_FOR_SLICES or tiling.swapped:
             return
         for count, share in SLICES.items() if problem.extents[1].constant or not ahead else ():
             is_deep = estimate(problem.extents[3]) >= count * problem.depth
@@ -127,6 +134,8 @@ def choose(
     if by_columns := [x for x in whole if _adds_by_columns(problem, x)]:
         widest = max(by_columns, key=lambda x: (x.n, x.m))
         return replace(widest, band=max(math.ceil(batch * math.ceil(rows / widest.m)), 1))
+    if _can_swap(problem, routes, options):
+        whole += _swapped_candidates(problem, rows, sum(widths))
     best = min((x for tiling in whole for x in forms(tiling)), key=time)
     # The live tiles of all batches are in one list, so a band may span batches.
     if is_grouped and batch > 1 and _has_weights_per_batch(problem):
@@ -137,7 +146,7 @@ def choose(
 def _waits_for_loads(
     tiling: Tiling, problem: Problem, routes: tuple[Route, ...], rows: float
 ) -> bool:
-    cost = TILES[tiling.m, tiling.n * len(problem.rights), tiling.ping_pong]
+    cost = _cost(tiling, problem)
     right = problem.rights[0]
     straddles = right.strided is not None and right.strided.pitch.factor % (right.depth // 2) > 0
     is_small = _BOUND_BY_LOADS < cost < math.inf
@@ -173,9 +182,7 @@ def _has_weights_per_batch(problem: Problem) -> bool:
 def _candidates(
     problem: Problem, routes: tuple[Route, ...], rows: float, n: float
 ) -> Iterator[Tiling]:
-    parts = len(problem.rights)
-    right_bytes = parts * n * estimate(problem.extents[3]) * LINE_BYTES / problem.depth
-    band_rows = _BAND_ROWS if right_bytes > _CACHED_BYTES else _BAND_ROWS // 8
+    parts, band_rows = len(problem.rights), _band_rows(problem, n)
     for m, width, ping_pong in TILES:
         sums = m * width // (128 if ping_pong else 256)
         # Loaders that compute keep their registers, and fp8 needs a second set of sums.
@@ -192,6 +199,36 @@ def _candidates(
             yield Tiling(m, width // parts, ping_pong, band=band_rows // m, ahead=ahead)
 
 
+def _can_swap(problem: Problem, routes: tuple[Route, ...], options: Options) -> bool:
+    """The height is fitted to M, and TMA must be free to load any number of rows."""
+    rows, left = problem.extents[1].constant or 0, problem.left
+    is_mapped = {*routes} == {Route.MAPPED} and left.is_k_major and left.strided is not None
+    return rows > 64 and is_mapped and can_slice(problem, options)
+
+
+def _swapped_candidates(problem: Problem, rows: float, n: float) -> Iterator[Tiling]:
+    parts, band_rows = len(problem.rights), _band_rows(problem, n)
+    for (width, ping_pong), most in _SWAPPED_TILES.items():
+        is_whole = width % (parts * (64 if ping_pong else 128)) == 0
+        for m in range(80, most + 1, 16):
+            if is_whole and (m, width, ping_pong) not in TILES:
+                band = math.ceil(band_rows / m)
+                yield Tiling(m, width // parts, ping_pong, band=band, swapped=True)
+
+
+def _band_rows(problem: Problem, n: float) -> int:
+    row_bytes = estimate(problem.extents[3]) * LINE_BYTES / problem.depth
+    return _BAND_ROWS if len(problem.rights) * n * row_bytes > _CACHED_BYTES else _BAND_ROWS // 8
+
+
+def _cost(tiling: Tiling, problem: Problem) -> float:
+    """As in `TILES`."""
+    m, width = tiling.m, tiling.n * len(problem.rights)
+    if tiling.swapped:
+        return max(_SWAPPED_COST, _LEFT_ROW / width + _RIGHT_ROW / m)
+    return TILES[m, width, tiling.ping_pong]
+
+
 def _steps_ahead(problem: Problem, routes: tuple[Route, ...]) -> int:
     """Loaders that compute wait for their loads, so they start as many as registers allow."""
     pairs = zip(problem.operands, routes, strict=True)
@@ -205,7 +242,7 @@ def _time(
     tiling: Tiling, problem: Problem, routes: tuple[Route, ...], rows: float, waves: int
 ) -> float:
     width = tiling.n * len(problem.rights)
-    step = tiling.m * width * TILES[tiling.m, width, tiling.ping_pong]
+    step = tiling.m * width * _cost(tiling, problem)
     if rows <= 64:
         step = 128 * (width + 8)  # The weights' bytes set the pace.
     elif problem.scales and tiling.ping_pong:

@@ -137,7 +137,7 @@ def test_every_kind_of_kernel_assembles(arch, compile_cuda):
     source = cuda_source(mods, arch, tf32=True)
     assert_holds_kernels(compile_cuda(source, arch), len(mods))
     used = {header for header in HEADERS if included([header]).splitlines()[-1] in source}
-    on_hopper = {"hopper", "awaited", "ring", "warps", "wgmma", "hopper_sink"}
+    on_hopper = {"hopper", "awaited", "ring", "warps", "wgmma", "hopper_sink", "swapped"}
     assert {Path(header).stem for header in {*HEADERS} - used} == {
         "sm_90a": {"ampere"},
         "sm_120": on_hopper,

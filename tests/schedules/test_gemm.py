@@ -251,6 +251,9 @@ def test_an_empty_sum_still_gets_its_epilogue(device):
         Tiling(64, 64, ping_pong=True, cluster=2),
         Tiling(128, 128, ping_pong=False, slices=2),
         Tiling(64, 192, ping_pong=True, slices=3, whole_tiles=14),
+        Tiling(208, 128, ping_pong=False, cluster=2, swapped=True),
+        Tiling(112, 256, ping_pong=False, swapped=True),
+        Tiling(80, 128, ping_pong=True, swapped=True),
     ],
     ids=str,
 )
@@ -323,7 +326,8 @@ def test_an_operand_that_tma_cannot_load_is_packed_once(device, build, specs, pa
 
 
 def test_a_last_wave_that_is_mostly_empty_is_sliced():
-    mod = module(linear, f16(2176, 16384), f16(2048, 16384))
+    # A left operand along M cannot have a height that fits instead.
+    mod = module(lambda x, w: linear(op.permute_dims(x), w), f16(16384, 2176), f16(2048, 16384))
     (kernel,) = relax_fuse.explain(mod, "nvidia/nvidia-h100", sm_count=132).kernels
     assert ["slices in the last wave" in x for x in kernel.schedules] == [False, True]
 
