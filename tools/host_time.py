@@ -9,7 +9,8 @@ from __future__ import annotations
 import argparse
 import functools
 import timeit
-from collections.abc import Callable
+import types
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -25,12 +26,25 @@ _COLUMNS: dict[str, dict[str, Any]] = {
 }
 
 
-def host_microseconds(call: Callable[[], Any], runs: int = 7, calls: int = 200) -> float:
-    """The mean time of a call in the fastest run. Each run starts with the GPU idle."""
-    for _ in range(_WARM_UP_CALLS):  # They compile, and record any CUDA graph.
-        call()
+def host_microseconds(
+    rivals: Sequence[Callable[[], Any]], runs: int = 25, calls: int = 200
+) -> list[float]:
+    """The mean time of a call in the fastest run of each. Each run starts with the GPU idle.
+
+    They take turns, since a host's speed drifts by more than they differ.
+    """
+    for call in rivals:
+        for _ in range(_WARM_UP_CALLS):  # They compile, and record any CUDA graph.
+            call()
     wait = torch.cuda.synchronize if torch.cuda.is_available() else "pass"
-    return min(timeit.repeat(call, wait, repeat=runs, number=calls)) / calls * 1e6
+    rounds = [[timeit.timeit(call, wait, number=calls) for call in rivals] for _ in range(runs)]
+    return [min(times) / calls * 1e6 for times in zip(*rounds, strict=True)]
+
+
+def _compiled(function: Any, args: Sequence[Any], settings: dict[str, Any]) -> Callable[[], Any]:
+    # Dynamo keeps its graphs on the code object, and would try the other backends' guards first.
+    own = types.FunctionType(function.__code__.replace(), function.__globals__)
+    return functools.partial(torch.compile(own, fullgraph=True, **settings), *args)
 
 
 def _write_then_sum(x: Any, c: Any, at: Any) -> Any:
@@ -53,11 +67,9 @@ def main() -> None:
     }
     print(f"| Function | {' | '.join(_COLUMNS)} |\n|{'---|' * (1 + len(_COLUMNS))}")
     for label, (function, *args) in rows.items():
-        cells = []
-        for settings in _COLUMNS.values():
-            torch.compiler.reset()
-            compiled = torch.compile(function, fullgraph=True, **settings)
-            cells.append(f"{host_microseconds(functools.partial(compiled, *args)):.0f}")
+        torch.compiler.reset()
+        rivals = [_compiled(function, args, settings) for settings in _COLUMNS.values()]
+        cells = [f"{time:.0f}" for time in host_microseconds(rivals)]
         print(f"| {label} | {' | '.join(cells)} |", flush=True)
 
 
