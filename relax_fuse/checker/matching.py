@@ -164,7 +164,7 @@ class Matcher:
     def _direct_candidates(
         self, array: Array, known: Known, reached: set[Bounded]
     ) -> Iterator[Bounded]:
-        """What may follow from `known`, the likeliest first. `reached` gains all that is passed."""
+        """What may follow from `known`, the likeliest first. By its end, `reached` has them all."""
         constants = (x for x in self._alike(array) if x not in self._steps.variables)
         taken = [x for x in known if self.suits(array, x)]
         # A residual leads to all of the layer that is added to it, which is slow to compute again.

@@ -43,7 +43,7 @@ def chain_costs(stages: Sequence[Stage], needed: Collection[Tensor]) -> dict[Ten
     costs: dict[Tensor, Cost] = {}
     chained: dict[Tensor, Cost] = {}
     for stage in stages:
-        own = sum(map(_instructions, postorder([stage.body])))
+        own = sum(map(instructions_of, postorder([stage.body])))
         length = estimate(stage.reduction.axis.extent) if stage.reduction else 1
         instructions, bytes_read = own + (stage.reduction is not None), 0.0
         elements = max(estimate(stage.tensor.size) * length, 1)
@@ -63,7 +63,7 @@ def chain_costs(stages: Sequence[Stage], needed: Collection[Tensor]) -> dict[Ten
     return costs
 
 
-def _instructions(node: Node) -> float:
+def instructions_of(node: Node) -> float:
     if not isinstance(node, Op) or node.name in _MOVES:
         return 0
     if node.name in _PLAIN:

@@ -23,6 +23,7 @@ from relax_fuse.kinds.pointwise import PointwiseKernel
 from .abilities import Abilities
 from .chains import stream_chains
 from .cost import chain_costs
+from .diagonals import with_diagonals
 from .duplicates import without_duplicate_stores
 from .group import Group
 from .index_checks import with_checks, without_unused_checks
@@ -91,7 +92,8 @@ def group_stages(
     if any(isinstance(x, GemmKernel) and whole.intersection(x.outputs) for x in kernels):
         kernels, declined = _kernels(stages, needed, copies, set(), abilities)
     kernels = weights_as_matrices(list(map(in_phases, kernels)), copies)
-    return Grouping(with_summaries(kernels), aliases, [*refusals, *declined])
+    kernels = with_summaries(with_diagonals(kernels))
+    return Grouping(kernels, aliases, [*refusals, *declined])
 
 
 def _kernels(

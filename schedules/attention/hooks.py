@@ -138,11 +138,13 @@ class Hooks:
             unrolled = h.free | j.free | e.free
             dot, fragment = Given("float32", unrolled), j * 4 + h * 2 + e
 
-            def at(step: Var) -> tuple[Rewriter, Value]:
+            def at(step: Var, *, is_whole: bool) -> tuple[Rewriter, Value]:
                 pair, lanes = step * (keys // 2) + j * 4 + quad, math.gcd(2, key.extent.factor)
                 vector, lane = (pair, e) if lanes == 2 else (pair * 2 + e, ZERO)
                 column = position(vector, lane, lanes, key.extent)
-                place = Rewriter({**places, key: column.index, running.dot: dot})
+                # Unclamped, a whole tile's loads share one address.
+                index = vector * lanes + lane if is_whole else column.index
+                place = Rewriter({**places, key: index, running.dot: dot})
                 scores, live = (
                     (masks.score, masks.plain_score),
                     op("logical_and", has_row, column.live),
@@ -151,7 +153,8 @@ class Hooks:
                 return place, column.live
 
             steps = Var("step", self._reach.steps + 1), Var("step", key.extent // keys)
-            (anywhere, exists), (inside, _) = map(at, steps)
+            anywhere, exists = at(steps[0], is_whole=False)
+            inside, _ = at(steps[1], is_whole=True)
             scale, (some, plain) = 1.0, (anywhere(masks.score), inside(masks.plain_score))
             if running.peak and problem.is_quick:
                 scale, (some, plain) = _with_one_factor([some, plain], unrolled)

@@ -14,7 +14,7 @@ from relax_fuse.emit.spelling import Parameters
 from relax_fuse.ir.axes import refine, size, spread
 from relax_fuse.ir.index import ONE, Index, Var, ceil_div, clamped, extremum
 from relax_fuse.ir.node import Node, Rewriter, find, substitute
-from relax_fuse.ir.value import Lookup, Reduce, lookup
+from relax_fuse.ir.value import Lookup, Op, Reduce, lookup
 from relax_fuse.kinds.kernel import Kernel
 from relax_fuse.target.options import Options
 
@@ -33,8 +33,13 @@ def split_checks(kernel: K, options: Options) -> tuple[list[Launch], K]:
         return [], kernel
 
     def unchecked(node: Node) -> Node:
-        is_moved = isinstance(node, Lookup) and not find(Reduce, [node])
-        return lookup(node.value, node.extent) if isinstance(node, Lookup) and is_moved else node
+        if isinstance(node, Lookup) and not find(Reduce, [node]):
+            return lookup(node.value, node.extent)
+        if isinstance(node, Op) and node.name == "after_lookup":
+            index, value = node.args
+            # An operand of a product must keep its axes.
+            return value if index.free <= value.free and not find(Reduce, [index]) else node
+        return node
 
     return [_checking(moved, kernel, options)], kernel.rewritten(Rewriter(visit=unchecked))
 

@@ -30,7 +30,8 @@ TILES = {
     (64, 128, True): 1.47,
     (64, 64, True): 2.0,
 }
-#: With the operands swapped, for those last two: the most rows. More would spill registers.
+#: With the operands swapped: by its width and whether it ping-pongs, the most rows of a tile.
+#: A thread then has 128 sums, as in the largest tiles above.
 _SWAPPED_TILES = {(256, False): 128, (128, False): 256, (128, True): 128, (64, True): 256}
 #: Their time for a multiply-add, and how many take as long as loading a left row, and a right one.
 _SWAPPED_COST, _LEFT_ROW, _RIGHT_ROW = 1.04, 68, 74
@@ -166,9 +167,13 @@ def _adds_by_columns(problem: Problem, tiling: Tiling) -> bool:
 
 
 def can_slice(problem: Problem, options: Options) -> bool:
+    return options.hardware.has_wgmma and problem.uses_tensor_cores and _is_plain(problem, options)
+
+
+def _is_plain(problem: Problem, options: Options) -> bool:
+    """Whether all of its tiles take the same steps, and only M may vary between calls."""
     is_static = all(extent.constant for extent in (problem.extents[0], *problem.extents[2:]))
-    is_plain = not (options.is_linked or problem.scales or skips_work(problem))
-    return options.hardware.has_wgmma and problem.uses_tensor_cores and is_static and is_plain
+    return is_static and not (options.is_linked or problem.scales or skips_work(problem))
 
 
 def _has_weights_per_batch(problem: Problem) -> bool:
@@ -203,7 +208,7 @@ def _can_swap(problem: Problem, routes: tuple[Route, ...], options: Options) -> 
     """The height is fitted to M, and TMA must be free to load any number of rows."""
     rows, left = problem.extents[1].constant or 0, problem.left
     is_mapped = {*routes} == {Route.MAPPED} and left.is_k_major and left.strided is not None
-    return rows > 64 and is_mapped and can_slice(problem, options)
+    return rows > 64 and is_mapped and _is_plain(problem, options)
 
 
 def _swapped_candidates(problem: Problem, rows: float, n: float) -> Iterator[Tiling]:

@@ -57,10 +57,17 @@ def _biased(d: Draft, scores: relax.Var) -> relax.Var:
         return d.emit(op.add(scores, d.param(d.broadcastable(shape(scores)), dtype(scores))))
     distance = d.emit(op.abs(_distance(d, scores)))
     if d.chance(0.5):
+        distance = _logarithmic(d, distance) if d.chance(0.5) else distance
         bucket = d.emit(op.minimum(distance, d.constant(15, "int64")))
         return d.emit(op.add(scores, d.emit(op.take(d.param((16,), dtype(scores)), bucket, 0))))
     slope = d.constant(-0.05, dtype(scores))
     return d.emit(op.add(scores, d.emit(op.multiply(d.as_type(distance, [dtype(scores)]), slope))))
+
+
+def _logarithmic(d: Draft, distance: relax.Var) -> relax.Var:
+    """The half keeps it clear of a whole number, where rounding could choose either bucket."""
+    length = d.emit(op.add(d.emit(op.astype(distance, "float32")), d.constant(1.5, "float32")))
+    return d.emit(op.astype(d.emit(op.log(length)), "int64"))
 
 
 def _masked(d: Draft, scores: relax.Var) -> relax.Var:

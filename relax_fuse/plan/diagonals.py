@@ -1,0 +1,89 @@
+"""Works a costly relative position, such as T5's bucket, out once for each diagonal of the scores.
+
+A pass over keys would do so for every score of every head. The table grows only with the sum of the
+lengths, and kernels that need the same one, as a model's layers do, share it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from relax_fuse.ir.axes import linear, refine, size, spread
+from relax_fuse.ir.index import ZERO, Axis, Index, Role, Var, extremum
+from relax_fuse.ir.node import Node, Rewriter, find, postorder, substitute
+from relax_fuse.ir.value import Load, Lookup, Reduce, Tensor, Value, keeping_lookups, load, lookup
+from relax_fuse.kinds.attention import AttentionKernel
+from relax_fuse.kinds.kernel import Kernel, Store
+from relax_fuse.kinds.pointwise import PointwiseKernel
+
+from .cost import FREE_INSTRUCTIONS, instructions_of
+
+#: By its axis and its element there.
+_Tables = dict[tuple[Axis, Value], Tensor]
+
+
+def with_diagonals(kernels: Sequence[Kernel]) -> list[Kernel]:
+    """Puts the kernel that makes each table just ahead of the first that needs it."""
+    tables: _Tables = {}
+    result: list[Kernel] = []
+    for kernel in kernels:
+        if isinstance(kernel, AttentionKernel):
+            known = len(tables)
+            kernel = _reading_tables(kernel, tables)
+            ops = (replace(kernel.ops[0], name="relative_positions"),)
+            for (axis, element), table in list(tables.items())[known:]:
+                result.append(PointwiseKernel((axis,), (Store(table, axis, element),), ops))
+        result.append(kernel)
+    return result
+
+
+def _reading_tables(kernel: AttentionKernel, tables: _Tables) -> AttentionKernel:
+    """A whole gather is read from a table if it can be, and else its index."""
+    replaced: dict[Node, Value] = {}
+
+    def tabulate(value: Value) -> bool:
+        if read := _from_table(value, kernel, tables):
+            # The checks stay with the masks, which may excuse some of them.
+            replaced[value] = keeping_lookups(read, [value])
+        return value in replaced
+
+    def is_settled(node: Node) -> bool:
+        if isinstance(node, Lookup):
+            return tabulate(node.value)
+        return isinstance(node, Load) and bool(find(Lookup, node.indices)) and tabulate(node)
+
+    postorder([kernel.running.score], is_settled)
+    return kernel.rewritten(Rewriter(replaced)) if replaced else kernel
+
+
+def _from_table(value: Value, kernel: AttentionKernel, tables: _Tables) -> Value | None:
+    query, key = kernel.axes[2], kernel.running.key
+    if not {query, key} <= value.free or find(Reduce, [value]):
+        return None
+    value = Rewriter(visit=_unchecked)(value)
+    per_score = (node for node in postorder([value]) if {query, key} <= node.free)
+    if sum(map(instructions_of, per_score)) <= FREE_INSTRUCTIONS:
+        return None
+    queries, keys = query.extent, key.extent
+    # With no scores there is no diagonal, nor perhaps anything for one to read.
+    count = extremum("max", extremum("min", queries + keys - 1, queries * keys), ZERO)
+    diagonal = Var("diagonal", count)
+    value = substitute(value, {key: diagonal + query - queries + 1})
+    places: dict[Var, Index] = {}
+    for axis in kernel.axes[:2]:
+        fine, finer = refine([axis], [value])
+        value = substitute(value, finer)
+        places |= {x: place for x, place in spread(axis, fine).items() if x in value.free}
+    places[diagonal] = key - query + queries - 1
+    if not value.free <= places.keys():
+        return None
+    axes = list(places)
+    flat = Axis.of(Role.ELEMENT, size(axes))
+    element = substitute(value, spread(flat, axes))
+    table = tables.setdefault((flat, element), Tensor("diagonals", (flat.extent,), value.dtype))
+    return load(table, [substitute(linear(axes), places)])
+
+
+def _unchecked(node: Node) -> Node:
+    return lookup(node.value, node.extent) if isinstance(node, Lookup) else node
