@@ -9,10 +9,22 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from relax_fuse.ir.axes import linear, refine, size, spread
+import numpy as np
+
+from relax_fuse.ir.axes import linear, refine, size, spread, stride
 from relax_fuse.ir.index import ZERO, Axis, Index, Role, Var, extremum
 from relax_fuse.ir.node import Node, Rewriter, find, postorder, substitute
-from relax_fuse.ir.value import Load, Lookup, Reduce, Tensor, Value, keeping_lookups, load, lookup
+from relax_fuse.ir.value import (
+    TRUE,
+    Load,
+    Lookup,
+    Reduce,
+    Tensor,
+    Value,
+    keeping_lookups,
+    load,
+    lookup,
+)
 from relax_fuse.kinds.attention import AttentionKernel
 from relax_fuse.kinds.kernel import Kernel, Store
 from relax_fuse.kinds.pointwise import PointwiseKernel
@@ -62,9 +74,12 @@ def _from_table(value: Value, kernel: AttentionKernel, tables: _Tables) -> Value
     if not {query, key} <= value.free or find(Reduce, [value]):
         return None
     value = Rewriter(visit=_unchecked)(value)
-    per_score = (node for node in postorder([value]) if {query, key} <= node.free)
-    if sum(map(instructions_of, per_score)) <= FREE_INSTRUCTIONS:
+    per_score = [node for node in postorder([value]) if {query, key} <= node.free]
+    folded = [x for x in per_score if isinstance(x, Load) and _is_toeplitz(x, query, key)]
+    if not folded and sum(map(instructions_of, per_score)) <= FREE_INSTRUCTIONS:
         return None
+    edge = {query: extremum("max", query - key, ZERO), key: extremum("max", key - query, ZERO)}
+    value = substitute(value, {use: substitute(use, edge) for use in folded})
     queries, keys = query.extent, key.extent
     # With no scores there is no diagonal, nor perhaps anything for one to read.
     count = extremum("max", extremum("min", queries + keys - 1, queries * keys), ZERO)
@@ -83,6 +98,19 @@ def _from_table(value: Value, kernel: AttentionKernel, tables: _Tables) -> Value
     element = substitute(value, spread(flat, axes))
     table = tables.setdefault((flat, element), Tensor("diagonals", (flat.extent,), value.dtype))
     return load(table, [substitute(linear(axes), places)])
+
+
+def _is_toeplitz(use: Load, query: Var, key: Var) -> bool:
+    """Whether it reads a constant that follows the diagonal, as importers make at fixed sizes."""
+    start = substitute(use.offset, {query: ZERO, key: ZERO})
+    parts = start, stride(use.offset, query), stride(use.offset, key), query.extent, key.extent
+    numbers = [x.constant for x in parts if x is not None and x.constant is not None]
+    if use.tensor.contents is None or use.mask is not TRUE or len(numbers) < len(parts):
+        return False
+    first, down, across, queries, keys = numbers
+    rows, columns = np.ogrid[:queries, :keys]
+    square = use.tensor.contents.take(first + rows * down + columns * across)
+    return np.array_equal(square[1:, 1:], square[:-1, :-1])
 
 
 def _unchecked(node: Node) -> Node:

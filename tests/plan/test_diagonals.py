@@ -46,6 +46,16 @@ def test_the_gather_or_else_its_index_comes_from_a_table(device, arch, change, r
     assert_fused(mod, inputs, kernels=["pointwise", "attention"], device=device, target=target)
 
 
+@pytest.mark.parametrize("is_toeplitz", [True, False])
+def test_buckets_that_are_a_constant_are_tabulated_if_they_follow_the_diagonal(device, is_toeplitz):
+    ids = np.clip(np.arange(150) - np.arange(70)[:, None], -8, 7) + 8
+    ids[40, 90] -= not is_toeplitz
+    inputs = [*qkv(70, 150, 32, heads=4), TABLE]
+    mod = module(attention(lambda x, table: x + op.take(table, relax.const(ids), 1)), *inputs)
+    assert tables(mod) == is_toeplitz
+    assert_fused(mod, inputs, device=device)
+
+
 def test_one_build_serves_every_length(device):
     mod = module(grouped(by_head), *SYMBOLIC, TABLE)
     assert tables(mod) == 1
