@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable
 
 from . import dtypes
-from .index import ZERO, Index, Var, as_index, at_most, extremum, within
+from .index import ZERO, Extremum, Index, Var, as_index, at_most, extremum, within
 from .node import Node, Rewriter, postorder
 from .value import (
     Const,
@@ -94,16 +94,38 @@ def _as_position(node: Node) -> Node:
         return node
     if (condition := _condition_tested(node)) is not None:
         return condition
-    if (index := index_of(node)) is not None:
+    if (index := index_of(node) or _extremum_chosen(node)) is not None:
         return cast(index_value(index), node.dtype)
     sides = [index_of(arg) for arg in node.args] if node.dtype == "bool" else []
     if len(sides) != 2 or sides[0] is None or sides[1] is None:
         return node
     left, right = sides[0], sides[1]
     if node.name in ("lt", "le"):
-        return less(left, right + int(node.name == "le"))
+        return _is_below(left, right, or_equal=node.name == "le")
     is_equal = op("logical_and", less(left, right + 1), less(right, left + 1))
     return is_equal if node.name == "eq" else op("logical_not", is_equal)
+
+
+def _extremum_chosen(node: Op) -> Index | None:
+    """For a select of the greater or the lesser of two indices, which is how TVM spells `abs`."""
+    a, b = map(index_of, node.args[1:]) if node.name == "select" else (None, None)
+    if a is None or b is None:
+        return None
+    for kind, low, high in (("min", a, b), ("max", b, a)):
+        if node.args[0] in (less(low, high), less(low, high + 1)):
+            return extremum(kind, a, b)
+    return None
+
+
+def _is_below(left: Index, right: Index, *, or_equal: bool) -> Value:
+    """An extremum is compared side by side, so that a band is seen as its two edges."""
+    for side, strictest in ((left, "max"), (right, "min")):
+        if isinstance(side, Extremum) and side.free:
+            parts = (x for x in side.children if isinstance(x, Index))
+            pairs = ((x, right) if side is left else (left, x) for x in parts)
+            tests = (_is_below(*pair, or_equal=or_equal) for pair in pairs)
+            return op("logical_and" if side.kind == strictest else "logical_or", *tests)
+    return less(left, right + int(or_equal))
 
 
 def _condition_tested(node: Op) -> Value | None:

@@ -80,6 +80,11 @@ def window(scores):
     return hidden(scores, op.logical_and(gap >= number(0, gap), gap < number(40, gap)))
 
 
+def band(scores):
+    i, j = places(scores)
+    return hidden(scores, op.abs(i - j) <= relax.const(40, "int64"))
+
+
 def chunks(scores):
     i, j = (op.floor_divide(x, relax.const(96, "int64")) for x in places(scores))
     return hidden(scores, op.equal(i, j))
@@ -199,6 +204,7 @@ CASES = {
     "plain": Case(attention(), qkv()),
     "causal": Case(attention(causal), qkv(300, depth=128, dtype="bfloat16"), says="by positions"),
     "window": Case(attention(window), qkv(), says="by positions"),
+    "band": Case(attention(band), qkv(300), says="by positions"),
     "chunks": Case(attention(chunks), qkv(300), says="by positions"),
     "prefix": Case(attention(prefix), (*qkv(), np.array([140])), says="by positions and x3"),
     "documents": Case(attention(documents), (*qkv(400, 400), _IDS), _SUMMARISED, "summary of x3"),
