@@ -11,7 +11,6 @@ from relax_fuse.emit.emitter import Emitter, Given
 from relax_fuse.emit.launch import TensorMap
 from relax_fuse.emit.padding import check_only_where
 from relax_fuse.emit.spelling import c_type, literal
-from relax_fuse.emit.tiling import position
 from relax_fuse.ir.index import ONE, ZERO, Index, Var, as_index, clamped
 from relax_fuse.ir.node import Rewriter, find, postorder
 from relax_fuse.ir.outcomes import FAINT
@@ -19,6 +18,7 @@ from relax_fuse.ir.value import Load, Op, Value, branch, const, less, op
 
 from ..gemm.epilogue import emit_epilogue, staged_dtype
 from ..gemm.operands import OperandHooks, Route, Tiled, route_of
+from .keys import compared_in_32_bits, key_at
 from .problem import Problem
 from .quick import quickened
 from .reach import Reach
@@ -139,17 +139,14 @@ class Hooks:
             dot, fragment = Given("float32", unrolled), j * 4 + h * 2 + e
 
             def at(step: Var, *, is_whole: bool) -> tuple[Rewriter, Value]:
-                pair, lanes = step * (keys // 2) + j * 4 + quad, math.gcd(2, key.extent.factor)
+                pair, lanes = j * 4 + quad, math.gcd(2, key.extent.factor)
                 vector, lane = (pair, e) if lanes == 2 else (pair * 2 + e, ZERO)
-                column = position(vector, lane, lanes, key.extent)
+                column = key_at(step, keys, vector, lane, lanes, key.extent)
                 # Unclamped, a whole tile's loads share one address.
-                index = vector * lanes + lane if is_whole else column.index
+                index = step * keys + vector * lanes + lane if is_whole else column.index
                 place = Rewriter({**places, key: index, running.dot: dot})
-                scores, live = (
-                    (masks.score, masks.plain_score),
-                    op("logical_and", has_row, column.live),
-                )
-                check_only_where(place, scores, [running.dot], live)
+                live = op("logical_and", has_row, column.live)
+                check_only_where(place, (masks.score, masks.plain_score), [running.dot], live)
                 return place, column.live
 
             steps = Var("step", self._reach.steps + 1), Var("step", key.extent // keys)
@@ -160,6 +157,7 @@ class Hooks:
                 scale, (some, plain) = _with_one_factor([some, plain], unrolled)
             dead = const(-math.inf if running.peak else 0, "float32")
             some = op("select", op("logical_and", anywhere(masks.visible), exists), some, dead)
+            some, plain = (compared_in_32_bits(x, j.free | e.free) for x in (some, plain))
             emitter.hoist([some, plain], [*steps, dot, *j.free, *e.free])
 
             signature = f"bool is_partial, int step, f32 (&scores)[{keys // 2}], auto ready"

@@ -5,6 +5,7 @@ import pytest
 from support.attention import (
     CASES,
     attention,
+    band_of_kept,
     causal,
     divided_after,
     grouped,
@@ -88,6 +89,17 @@ def test_one_build_serves_every_length(device, arch):
     for queries, keys in [(1, 1), (1, 700), (3, 129), (17, 40), (260, 131), (5, 0), (0, 9)]:
         inputs = qkv(queries, keys, 32, heads=4, kv_heads=2)
         assert_close(program(*inputs), exactly(*inputs, lower_triangle))
+
+
+@each_arch
+def test_a_band_and_a_padding_mask_hold_at_every_length(device, arch):
+    specs = [*[((1, 2, "n", 32), "float16")] * 3, (("n",), "int64")]
+    program = compiled(attention(band_of_kept), specs, device, arch, sm_count=5)
+    for length in (3, 127, 128, 129, 420):
+        inputs, is_kept = qkv(length, length, 32), np.arange(length) % 5 != 1
+        is_seen = is_kept & (abs(np.arange(length) - np.arange(length)[:, None]) <= 40)
+        expected = exactly(*inputs, lambda scores, seen=is_seen: np.where(seen, scores, -np.inf))
+        assert_close(program(*inputs, is_kept.astype("int64")), expected)
 
 
 @each_arch

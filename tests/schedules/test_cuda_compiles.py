@@ -182,6 +182,16 @@ def test_no_spelling_of_attention_spills(name, arch, compile_cuda, request):
     assert_holds_kernels(compile_cuda(source, arch, NO_LOCAL_MEMORY), 1)
 
 
+def test_a_causal_and_a_padding_mask_over_a_symbolic_length_do_not_spill(compile_cuda):
+    def masked(scores, is_kept):
+        i, j = attention.places(scores)
+        return attention.hidden(scores, op.logical_and(j <= i, op.astype(is_kept, "bool")))
+
+    specs = [*[((8, 12, "n", 128), "float16")] * 3, ((8, 1, 1, "n"), "int64")]
+    source = cuda_source([module(attention.attention(masked), *specs)], "sm_90a")
+    assert_holds_kernels(compile_cuda(source, "sm_90a", NO_LOCAL_MEMORY), 3)
+
+
 @pytest.mark.parametrize(("name", "rows"), [("masked_m256", [256]), ("moe_mixtral", [2048, 2048])])
 def test_a_band_of_tiles_spans_batches_only_if_they_share_weights(name, rows, monkeypatch):
     monkeypatch.setenv("TVM_COMPILE_FORCE_FALLBACK", "1")

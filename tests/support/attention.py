@@ -85,6 +85,10 @@ def band(scores):
     return hidden(scores, op.abs(i - j) <= relax.const(40, "int64"))
 
 
+def band_of_kept(scores, is_kept):
+    return band(bind(hidden(scores, op.astype(is_kept, "bool"))))
+
+
 def chunks(scores):
     i, j = (op.floor_divide(x, relax.const(96, "int64")) for x in places(scores))
     return hidden(scores, op.equal(i, j))
