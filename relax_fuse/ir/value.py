@@ -216,7 +216,7 @@ def lookup(value: Value, extent: Index, active: Value = TRUE, blamed: str = "") 
     return Lookup.intern(value, extent, active, "" if active is FALSE else blamed)
 
 
-def keeping_lookups(value: Value, indices: Sequence[Node]) -> Value:
+def keeping_lookups(value: Value, indices: Sequence[Index]) -> Value:
     """`value`, made to depend on each lookup in `indices`, so that none loses its check.
 
     An element need not depend on its index, as in a broadcast, or in a table of one row or none.

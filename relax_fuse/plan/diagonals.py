@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TypeGuard
 
 import numpy as np
 
@@ -52,21 +53,26 @@ def with_diagonals(kernels: Sequence[Kernel]) -> list[Kernel]:
 
 def _reading_tables(kernel: AttentionKernel, tables: _Tables) -> AttentionKernel:
     """A whole gather is read from a table if it can be, and else its index."""
-    replaced: dict[Node, Value] = {}
-
-    def tabulate(value: Value) -> bool:
-        if read := _from_table(value, kernel, tables):
-            # The checks stay with the masks, which may excuse some of them.
-            replaced[value] = keeping_lookups(read, [value])
-        return value in replaced
+    replaced: dict[Node, Node] = {}
 
     def is_settled(node: Node) -> bool:
-        if isinstance(node, Lookup):
-            return tabulate(node.value)
-        return isinstance(node, Load) and bool(find(Lookup, node.indices)) and tabulate(node)
+        if isinstance(node, Lookup) and (index := _from_table(node.value, kernel, tables)):
+            replaced[node] = lookup(_with_checks_of(node, index), node.extent)
+        elif _is_gather(node) and (read := _from_table(node, kernel, tables)):
+            replaced[node] = _with_checks_of(node, read)
+        return node in replaced
 
     postorder([kernel.running.score], is_settled)
     return kernel.rewritten(Rewriter(replaced)) if replaced else kernel
+
+
+def _is_gather(node: Node) -> TypeGuard[Load]:
+    return isinstance(node, Load) and bool(find(Lookup, node.indices))
+
+
+def _with_checks_of(old: Node, new: Value) -> Value:
+    """Checks stay as they were, with the masks that may excuse them."""
+    return keeping_lookups(new, [index for index in find(Lookup, [old]) if index.op])
 
 
 def _from_table(value: Value, kernel: AttentionKernel, tables: _Tables) -> Value | None:

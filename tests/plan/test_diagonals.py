@@ -9,6 +9,7 @@ from tvm import relax
 
 import relax_fuse
 from relax_fuse import runner, transform
+from relax_fuse.errors import UsageError
 from relax_fuse.testing import assert_fused
 
 H100 = "nvidia/nvidia-h100"
@@ -107,3 +108,20 @@ def test_an_index_out_of_range_stops_the_run_unless_a_mask_hides_it(is_hidden):
     else:
         with pytest.raises(Exception, match="take: index 4 is out of range"):
             program(*inputs)
+
+
+@pytest.mark.parametrize("shape", [(4, 16), (1, 4, 70, 16)], ids=["by head", "by query"])
+def test_a_constant_out_of_range_is_refused_when_compiling_unless_it_is_clamped(shape):
+    def biased(scores, table):
+        if len(shape) == 2:
+            return scores + op.astype(op.take(table, ids, 1), "float32")
+        picked = op.gather_elements(table, op.broadcast_to(ids, scores.ty.shape), 3)
+        return scores + op.astype(picked, "float32")
+
+    ids = relax.const(np.clip(np.arange(150) - np.arange(70)[:, None], -8, 8) + 8)
+    inputs = [*qkv(70, 150, 32, heads=4), normal(*shape)]
+    mod = module(attention(biased), *inputs)
+    with pytest.raises(UsageError, match="index 16 is out of range"):
+        runner.build(mod, device="emulator")
+    result = relax_fuse.check(mod, inputs, device="emulator", out_of_range="clamp", quiet=True)
+    assert result.ok and "relative_positions" in result.report.kernels[0].ops
