@@ -112,6 +112,11 @@ FAULTS = {
         *(X, WEIGHT),
     ),
     "maximum from 0": (op.max, lambda x: nn.relu(op.max(x)), X),
+    "lost in rounding": (
+        lambda x: op.trunc(x / relax.const(8.0)),
+        lambda x: op.trunc(x / relax.const(7.9)),
+        X,
+    ),
     "epsilon": (
         lambda x, g: nn.rms_norm(x, g, -1, 1e-6),
         lambda x, g: nn.rms_norm(x, g, -1, 2e-6),
