@@ -104,7 +104,7 @@ class _Follower:
             return
         known = {fit.value: self._matcher.source(array, fit.value) for fit in fits}
         self._meanings[number] = _Meanings([Reading(known)], fit=fits[0], writer=call)
-        if not self._may_be_undivided(fits[0]):
+        if not self._may_be_undivided(fits[0]) and not _may_be_places(fits[0]):
             self._matcher.settled.update(known)
         self._found.values.update(dict.fromkeys(known, array))
 
@@ -196,7 +196,7 @@ class _Follower:
             groups = [distinct] if any(x is not fit.value for x in distinct) else []
             groups += [[x] for x in distinct] if len(distinct) > 1 else []
             is_vague = any(match.is_vague for match in held)
-            tests = self._is_saturated, self._is_unrounded, self._may_be_undivided
+            tests = self._is_saturated, self._is_unrounded, self._may_be_undivided, _may_be_places
             may_be_scratch = is_vague or any(test(fit) for test in tests)
             groups += [[]] if may_be_scratch else []
             for group in groups:
@@ -329,6 +329,12 @@ class _Follower:
             return True
         pairs = ((as_is.bounds(x).value, as_meant.bounds(x).value) for x in self._outputs)
         return not all(np.array_equal(*pair, equal_nan=True) for pair in pairs)
+
+
+def _may_be_places(fit: Match) -> bool:
+    """Whether integers fit only loosely what their kernel could not compute, as a scatter's may."""
+    bounds = fit.part.bounds
+    return not (fit.is_direct or is_float(bounds.dtype)) and bool(bounds.uncertain.any())
 
 
 def _sides_with(got: Bounded, one: Bounded, other: Bounded) -> bool:

@@ -158,6 +158,16 @@ def test_a_lone_boolean_is_not_taken_for_one_that_its_kernel_could_not_compute(d
     assert not check(mod, inputs, device=device, quiet=True, isolate=False).findings
 
 
+def test_the_places_of_a_scatters_last_writes_are_not_its_result():
+    def build(x, ids, rows):
+        return op.scatter_nd(x, ids, rows)
+
+    inputs = [np.zeros(1, "int32"), np.zeros((3, 1), "int64"), np.int32([2, 2, 3])]
+    calls = [Invocation("last_writes", (1,), (3,)), Invocation("scatter", (0, 2, 3), (4,))]
+    seen = Observation(calls, {3: np.int32([2]), 4: np.int32([3])}, (4,))
+    assert follow(Trace(module(build, *inputs), inputs), seen).fault is None
+
+
 def test_a_nan_that_may_be_a_number_need_not_spoil_its_softmax():
     x = np.array([[np.nan, 1, -2]], "float32")
     expected = enclose(module(lambda x: op.nn.softmax(op.sign(x)), x), [x])
