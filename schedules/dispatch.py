@@ -29,7 +29,7 @@ from relax_fuse.target.options import Options
 from .attention import schedule_attention, widest_head
 from .collective.collect import schedule_collect
 from .gemm import schedule_gemm, schedule_matrix_vector
-from .gemm.siblings import can_join_steps, can_share_launch, schedule_siblings
+from .gemm.siblings import can_join_steps, can_share_launch, can_take_tails, schedule_siblings
 from .gemm.tile_sizes import tile_sides
 from .ordering.draw import schedule_draw
 from .ordering.routing import schedule_routing
@@ -44,8 +44,9 @@ from .windows import schedule_windows
 def abilities(hardware: Hardware) -> Abilities:
     can_share = functools.partial(can_share_launch, options=Options(hardware))
     can_join = functools.partial(can_join_steps, options=Options(hardware))
+    can_take = functools.partial(can_take_tails, options=Options(hardware))
     tile, head = max(tile_sides(hardware)), widest_head(hardware)
-    return Abilities(hardware, tile, head, can_share, can_join)
+    return Abilities(hardware, tile, head, can_share, can_join, can_take)
 
 
 def schedule(kernel: Kernel, options: Options) -> list[Launch]:

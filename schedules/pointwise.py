@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
 
 from relax_fuse.emit.emitter import Emitter
 from relax_fuse.emit.launch import Launch
+from relax_fuse.emit.overwriting import leave_to_owners
 from relax_fuse.emit.spelling import Parameters
 from relax_fuse.emit.stores import store_all
 from relax_fuse.emit.tiling import position
@@ -16,8 +18,8 @@ from relax_fuse.ir.axes import (
     size,
     spread,
 )
-from relax_fuse.ir.index import ceil_div
-from relax_fuse.ir.node import Rewriter
+from relax_fuse.ir.index import Index, Var, ceil_div
+from relax_fuse.ir.node import Node, Rewriter
 from relax_fuse.kinds.kernel import Kernel
 from relax_fuse.target.options import Options
 
@@ -47,6 +49,25 @@ def _streaming(kernel: Kernel, options: Options) -> Launch:
     store_all(emitter, kernel.stores, Rewriter(spread(at.index, kernel.axes)), at.live)
     schedule = f"{unroll} x {lanes} elements a thread"
     return Launch(schedule, emitter.parameters, emitter.lines, blocks, THREADS)
+
+
+class PointwiseShares:
+    """`kernel` in shares of so many `points`, each for a block of another kernel's."""
+
+    def __init__(self, kernel: Kernel, threads: int, options: Options) -> None:
+        self._kernel, self._lanes = kernel, lane_count(kernel.accesses, size(kernel.axes))
+        self.points = threads * self._lanes
+
+    def emit(
+        self, emitter: Emitter, share: Index, thread: Var, first: Callable[[Sequence[Node]], None]
+    ) -> None:
+        """`first` is given what the share will compute, before any of that is."""
+        kernel, lane = self._kernel, emitter.unroll("lane", self._lanes, lanes=True)
+        at = position(share * thread.extent + thread, lane, self._lanes, size(kernel.axes))
+        place = Rewriter(spread(at.index, kernel.axes))
+        leave_to_owners(place, kernel.stores, lambda _: at.live)
+        first(list(map(place, kernel.roots)))
+        store_all(emitter, kernel.stores, place, at.live)
 
 
 def _unroll(kernel: Kernel, lanes: int, vectors: float, options: Options) -> int:

@@ -7,9 +7,14 @@ from dataclasses import dataclass, field, replace
 
 from relax_fuse.ir.index import Index
 from relax_fuse.ir.value import FALSE, TRUE, Tensor, Value, op
-from relax_fuse.target.hardware import Hardware
+from relax_fuse.target.hardware import VECTOR_BYTES, Hardware
 
 from .spelling import Parameters
+
+#: What a block may have without asking.
+_DEFAULT_SHARED_BYTES = 48 << 10
+#: The most that the reductions of row kernels take, where they run in a product's blocks.
+STATIC_SHARED_BYTES = 2 << 10
 
 
 @dataclass(frozen=True)
@@ -79,12 +84,20 @@ class Launch:
     has_prologue: bool = False
     main_loop: MainLoop | None = None
     frame: Frame | None = None
+    #: If it is all of a product of few rows, the most that it is run for. It can then take tails.
+    few_rows: int = 0
 
     @property
     def arguments(self) -> dict[Tensor, str]:
         """The tensors that are passed to it, and their names there."""
         defined = self.frame.pointers if self.frame else {}
         return {x: name for x, name in self.parameters.tensors.items() if x not in defined}
+
+
+def with_room_for_static(dynamic: int) -> int:
+    """TVM lifts the limit only for a dynamic size that reaches it, but static arrays count too."""
+    is_near = _DEFAULT_SHARED_BYTES - STATIC_SHARED_BYTES < dynamic <= _DEFAULT_SHARED_BYTES
+    return _DEFAULT_SHARED_BYTES + VECTOR_BYTES if is_near else dynamic
 
 
 def when(condition: Value, launches: Sequence[Launch]) -> list[Launch]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -68,6 +69,11 @@ class Parameters:
     writes: list[Access] = field(default_factory=list)
     #: The variables for the block and the thread, where the accesses are in terms of those.
     place: tuple[Var, Var] | None = None
+
+    def with_outputs(self, more: Sequence[Tensor]) -> Parameters:
+        """A copy, for more work within the same launch."""
+        named = dict(self.tensors), dict(self.symbols)
+        return Parameters([*self.outputs, *more], *named, [*self.reads], [*self.writes])
 
     def successor(self, tensor: Tensor) -> Tensor:
         """The output that overwrites `tensor`, so that one pointer serves both; else itself."""

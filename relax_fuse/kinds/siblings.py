@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from textwrap import indent
 from typing import Self
 
@@ -40,6 +40,10 @@ class SiblingKernel(Kernel):
     prologue: Kernel | None = None
     #: What the members were made from, if they take their columns in an order that suits few rows.
     for_tiles: InTwoSteps | None = None
+    #: Small row and pointwise kernels that come after the members, in order.
+    tails: tuple[Kernel, ...] = ()
+    #: A zero, in which a launch with tails counts its blocks. It is zero again afterwards.
+    counter: Tensor | None = None
 
     name = GemmKernel.name
     has_own_elements = False
@@ -51,10 +55,12 @@ class SiblingKernel(Kernel):
         members: Sequence[GemmKernel],
         prologue: Kernel | None = None,
         for_tiles: InTwoSteps | None = None,
+        tails: Sequence[Kernel] = (),
     ) -> Self:
         ahead = [prologue] if prologue else []
-        parts = [*ahead, *members]
-        planned = [*ahead, *for_tiles.products, *for_tiles.followers] if for_tiles else parts
+        parts = [*ahead, *members, *tails]
+        products = [*for_tiles.products, *for_tiles.followers] if for_tiles else members
+        planned = [*ahead, *products, *tails]
         saved = [part.bytes_saved for part in planned]
         number = sum(x for x in saved if isinstance(x, int))
         formulas = [x for x in saved if isinstance(x, str)]
@@ -66,22 +72,26 @@ class SiblingKernel(Kernel):
             members=tuple(members),
             prologue=prologue,
             for_tiles=for_tiles,
+            tails=tuple(tails),
         )
 
     @property
     def inputs(self) -> list[Tensor]:
-        own = self.prologue.outputs if self.prologue else []
-        return [tensor for tensor in super().inputs if tensor not in own]
+        own = {store.tensor for store in self.stores}
+        read = [tensor for tensor in super().inputs if tensor not in own]
+        return [*read, self.counter] if self.counter else read
 
     @property
     def outputs(self) -> list[Tensor]:
-        return list(dict.fromkeys(tensor for member in self.members for tensor in member.outputs))
+        return list(dict.fromkeys(x for part in (*self.members, *self.tails) for x in part.outputs))
 
     def rewritten(self, rewrite: Rewriter) -> Self:
         members = [member.rewritten(rewrite) for member in self.members]
+        tails = [tail.rewritten(rewrite) for tail in self.tails]
         prologue = self.prologue and self.prologue.rewritten(rewrite)
-        return self.of(members, prologue, self.for_tiles and self.for_tiles.rewritten(rewrite))
+        for_tiles = self.for_tiles and self.for_tiles.rewritten(rewrite)
+        return replace(self.of(members, prologue, for_tiles, tails), counter=self.counter)
 
     def __str__(self) -> str:
-        parts = [*([self.prologue] if self.prologue else []), *self.members]
+        parts = [*([self.prologue] if self.prologue else []), *self.members, *self.tails]
         return "\n".join(["as one kernel:", *(indent(str(part), "  ") for part in parts)])

@@ -34,7 +34,7 @@ class Capacities:
             return "it has no fused form"
         if exchange.ranks > MOST_RANKS:
             return f"kernels reach at most {MOST_RANKS} ranks"
-        if not hardware.reaches_peers:
+        if not hardware.has_acquire:
             return f"kernels for sm_{hardware.arch} cannot wait for a peer"
         if obstacle:
             return obstacle

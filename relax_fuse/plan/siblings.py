@@ -1,11 +1,12 @@
 """Joins the products of one input into one kernel, with the row kernel that makes that input and
-the pointwise kernels that read their results."""
+the small kernels that read their results."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import groupby
 
 from relax_fuse.ir.node import find
 from relax_fuse.ir.value import TRUE, Load, Tensor
@@ -17,6 +18,7 @@ from relax_fuse.kinds.row import RowKernel
 from relax_fuse.kinds.siblings import InTwoSteps, SiblingKernel
 
 from .abilities import Abilities
+from .counters import launches_spared, with_counter
 from .followers import as_epilogues, is_plain_matrix
 from .steps import Step
 
@@ -34,27 +36,30 @@ class _Family:
     members: list[GemmKernel]
     prologue: Kernel | None = None
     for_tiles: InTwoSteps | None = None
+    tails: tuple[Kernel, ...] = ()
 
     @property
     def kernel(self) -> Kernel:
         if len(self.planned) == 1:
             return self.planned[0]
-        return SiblingKernel.of(self.members, self.prologue, self.for_tiles)
+        return SiblingKernel.of(self.members, self.prologue, self.for_tiles, self.tails)
 
 
 def join_siblings(
     steps: Sequence[Step], aliases: Mapping[Tensor, Tensor], abilities: Abilities
 ) -> list[Step]:
     """Nothing moves past a step that is no kernel."""
-    joiner, ordered = _Joiner(steps, aliases, abilities), list[Step]()
-    run: list[Kernel] = []
-    for step in steps:
-        if isinstance(step, Kernel):
-            run.append(step)
-        else:
-            ordered += [*joiner.join(run), step]
-            run = []
-    return [*ordered, *joiner.join(run)]
+    joiner = _Joiner(steps, aliases, abilities)
+    runs = [list(run) for _, run in groupby(steps, lambda step: isinstance(step, Kernel))]
+
+    def joined(*, takes_tails: bool) -> list[Step]:
+        return [x for run in runs for x in joiner.join(run, takes_tails=takes_tails)]
+
+    ordered = joined(takes_tails=True)
+    # Their counter takes a launch itself.
+    if (spared := sum(map(launches_spared, ordered))) > 1:
+        return with_counter(ordered)
+    return joined(takes_tails=False) if spared else ordered
 
 
 class _Joiner:
@@ -68,7 +73,9 @@ class _Joiner:
             for tensor in step.inputs:
                 self._readers[tensor].append(step)
 
-    def join(self, kernels: Sequence[Kernel]) -> list[Kernel]:
+    def join(self, run: Sequence[Step], *, takes_tails: bool) -> Sequence[Step]:
+        if not (kernels := [step for step in run if isinstance(step, Kernel)]):
+            return run
         families: list[_Family] = []
         for kernel in kernels:
             product = as_product(kernel)
@@ -77,12 +84,19 @@ class _Joiner:
                 self._join_last(families)
         for at in reversed(range(len(families))):
             self._take_followers(families, at)
+        # A prologue waits for nothing, but with a symbolic M it would serve only the fewest rows.
+        families = self._with_prologues(families, are_static=True)
+        for at in reversed(range(len(families) * takes_tails)):
+            self._take_tails(families, at)
+        return [family.kernel for family in self._with_prologues(families, are_static=False)]
+
+    def _with_prologues(self, families: Sequence[_Family], *, are_static: bool) -> list[_Family]:
         joined: list[_Family] = []
         for family in families:
-            if family.members:
+            if family.members and bool(family.members[0].axes[1].extent.constant) == are_static:
                 self._take_prologue(family, joined)
             joined.append(family)
-        return [family.kernel for family in joined]
+        return joined
 
     def _join_last(self, families: list[_Family]) -> None:
         last = families[-1]
@@ -124,6 +138,39 @@ class _Joiner:
         span = [family, *later[: later.index(followers[-1]) + 1]]
         if moved := self._gathered(span, [family, *followers], whole):
             families[at : at + len(span)] = moved
+
+    def _take_tails(self, families: list[_Family], at: int) -> None:
+        family = families[at]
+        for later in families[at + 1 : at + 1 + _FURTHEST] if family.members else ():
+            if not _could_be_tail(later) or not (tail := self._as_tail(later, family)):
+                continue
+            whole = replace(family, planned=family.planned + later.planned)
+            whole.tails = (*family.tails, tail)
+            start, end = families.index(family, at), families.index(later, at) + 1
+            if (
+                start < end
+                and _fit_one_kernel(whole.members, whole.tails)
+                and self._abilities.can_take_tails(whole.members, whole.tails)
+                and (moved := self._gathered(families[start:end], [family, later], whole))
+            ):
+                families[start:end], family = moved, whole
+
+    def _as_tail(self, later: _Family, family: _Family) -> Kernel | None:
+        """With the family's results under their own names. None unless it reads one."""
+        made = {x for kernel in (*family.members, *family.tails) for x in kernel.outputs}
+        (kernel,), (read, written) = later.planned, self._accessed(family)
+        results = {x: result for x in kernel.inputs for result in self._names(x) if result in made}
+        # Within one launch, no storage may go by two pointers if either is stored to.
+        others = self._storage([*(x for x in kernel.inputs if x not in results), *kernel.outputs])
+        is_apart = written.isdisjoint(others) and read.isdisjoint(self._storage(kernel.outputs))
+        return kernel.reading(results) if results and is_apart else None
+
+    def _names(self, tensor: Tensor) -> list[Tensor]:
+        """Itself, and what it is a view of."""
+        names = [tensor]
+        while names[-1] in self._aliases:
+            names.append(self._aliases[names[-1]])
+        return names
 
     def _is_read_only_by(self, product: GemmKernel, kernels: set[int]) -> bool:
         result = product.outputs[0]
@@ -173,7 +220,7 @@ class _Joiner:
             maker, *others = earlier[at].planned
             if others or not isinstance(maker, RowKernel) or not self._makes_left(maker, family):
                 continue
-            overwritten = self._storage(x for member in family.members for x in member.overwritten)
+            overwritten = self._storage(x for kernel in family.planned for x in kernel.overwritten)
             if (
                 overwritten.isdisjoint(self._storage(maker.inputs))
                 and self._commutes(earlier[at], earlier[at + 1 :])
@@ -217,8 +264,8 @@ class _Joiner:
         return firsts
 
 
-def _fit_one_kernel(members: Sequence[GemmKernel]) -> bool:
-    tensors = sum(len(member.inputs) + len(member.outputs) for member in members)
+def _fit_one_kernel(members: Sequence[GemmKernel], tails: Sequence[Kernel] = ()) -> bool:
+    tensors = sum(len(part.inputs) + len(part.outputs) for part in (*members, *tails))
     return len(members) <= _MOST_MEMBERS and tensors <= _MOST_TENSORS
 
 
@@ -226,6 +273,12 @@ def _could_follow(family: _Family) -> bool:
     kernel = family.planned[0]
     is_elementwise = type(kernel) is PointwiseKernel and not kernel.reductions
     return is_elementwise and kernel.live is TRUE and all(x.onto is None for x in kernel.stores)
+
+
+def _could_be_tail(family: _Family) -> bool:
+    kernel = family.planned[0]
+    is_own_launch = type(kernel) in (PointwiseKernel, RowKernel) and not family.members
+    return is_own_launch and kernel.live is TRUE and all(x.onto is None for x in kernel.stores)
 
 
 def _left_tensors(product: GemmKernel) -> set[Tensor]:

@@ -11,7 +11,7 @@ from .steps import Linked, Outside, Plan
 
 
 def verify_kernel(kernel: Kernel) -> None:
-    for member in kernel.members if isinstance(kernel, SiblingKernel) else ():
+    for member in (*kernel.members, *kernel.tails) if isinstance(kernel, SiblingKernel) else ():
         verify_kernel(member)
     where = f"the {kernel.name} kernel of {[tensor.name for tensor in kernel.outputs]}"
     require(set(kernel.inputs).isdisjoint(kernel.outputs), where, "it reads what it stores")

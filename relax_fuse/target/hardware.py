@@ -90,8 +90,8 @@ class Hardware:
         return self.arch >= 90 and self.warp_size == 32
 
     @property
-    def reaches_peers(self) -> bool:
-        """Whether it has the acquiring loads and the naps by which a kernel waits for a peer."""
+    def has_acquire(self) -> bool:
+        """Whether it has the acquiring loads and the naps by which a block waits for another."""
         return self.arch >= 70
 
     @property

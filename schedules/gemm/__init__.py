@@ -12,6 +12,7 @@ from relax_fuse.ir.index import ONE, ZERO, Index, as_index
 from relax_fuse.ir.node import Rewriter
 from relax_fuse.ir.value import FALSE, TRUE, Const, Tensor, Value, const, less, op
 from relax_fuse.kinds.gemm import GemmKernel
+from relax_fuse.kinds.kernel import Kernel
 from relax_fuse.kinds.matrix_vector import as_product
 from relax_fuse.kinds.pointwise import PointwiseKernel
 from relax_fuse.kinds.row import RowKernel
@@ -28,15 +29,15 @@ from .one_row import may_be_one_row, schedule_one_row
 from .packing import pack_operands, pack_weights
 from .pieces import through_scratch
 from .plain import schedule_plain
-from .problem import Problem, read_problem
+from .problem import FEW_ROWS, Problem, read_problem
 from .split_k import split_k
 from .thin import schedule_thin
 from .thin_tiles import row_ranges
 
 #: A symbolic M gets a kernel for each of these ranges: its upper end, and the M to tune for.
-_ROW_RANGES = ((64, 32), (512, 256), (None, 4096))
+_ROW_RANGES = ((FEW_ROWS, 32), (512, 256), (None, 4096))
 #: With fewer columns or terms than this, a row kernel has the better layouts.
-_SHORTEST_SIDE = 256
+SHORTEST_SIDE = 256
 
 
 def schedule_gemm(kernel: GemmKernel, options: Options, *, is_main: bool = True) -> list[Launch]:
@@ -57,7 +58,7 @@ def schedule_matrix_vector(kernel: RowKernel, options: Options) -> list[Launch]:
     if product is None or any(store.onto is not None for store in kernel.stores):
         return []
     problem = read_problem(product, options)
-    is_layer = min(map(estimate, problem.extents[2:])) >= _SHORTEST_SIDE
+    is_layer = min(map(estimate, problem.extents[2:])) >= SHORTEST_SIDE
     if not is_layer or not row_ranges([problem], options):
         return []
     return [schedule_thin([problem], 1, kernel.settled, options)]
@@ -99,9 +100,14 @@ def schedule_beyond(
     return when(is_beyond, [x for one in problems for x in _alone(one, least, options, is_main)])
 
 
-def _alone(problem: Problem, least: int, options: Options, is_main: bool) -> list[Launch]:
+def splitting(problem: Problem, options: Options) -> tuple[GemmKernel, Kernel] | None:
+    """The two kernels that tiles would make of it, if they would."""
     fewest = max(hopper_tiles.SLICES) + 1 if hopper_tiles.can_slice(problem, options) else 2
-    if options.is_linked or (split := split_k(problem, options.hardware, fewest)) is None:
+    return None if options.is_linked else split_k(problem, options.hardware, fewest)
+
+
+def _alone(problem: Problem, least: int, options: Options, is_main: bool) -> list[Launch]:
+    if (split := splitting(problem, options)) is None:
         return _unsplit(problem, least, options, is_main)
     parts, total = split
     products = _unsplit(read_problem(parts, options), least, options, is_main)
@@ -151,14 +157,18 @@ def _on_hopper(
     problems: Sequence[Problem], least: int, options: Options, is_main: bool
 ) -> list[Launch]:
     launches, whole = [], SiblingKernel.of([problem.kernel for problem in problems])
+    unchecked = problems
     if whole.checks and not options.is_linked:
         checks, rest = split_checks(whole, options)
         launches = when(less(ZERO, size(rest.axes)), checks)
-        problems = [read_problem(member, options) for member in rest.members]
+        if options.has_tails:
+            launches = when(less(as_index(FEW_ROWS), problems[0].extents[1]), launches)
+        unchecked = [read_problem(member, options) for member in rest.members]
 
     def main_loop(typical: float, above: int) -> list[Launch]:
-        packing, first = pack_weights(problems[0], above, options)
-        return [*packing, *schedule_hopper([first, *problems[1:]], typical, options)]
+        first, *others = problems if options.has_tails and typical <= FEW_ROWS else unchecked
+        packing, first = pack_weights(first, above, options)
+        return [*packing, *schedule_hopper([first, *others], typical, options)]
 
     return [*launches, *_tuned(main_loop, problems[0].extents[1], least, is_main)]
 

@@ -56,4 +56,5 @@ def schedule_ampere(problem: Problem, rows: float, options: Options) -> Launch:
         shared_bytes=shared_bytes,
         blocks_per_sm=1,
         main_loop=MainLoop.over(f"gemm::ampere<{config}, {shared_bytes}>", *Hooks.NAMES),
+        few_rows=problem.few_rows(rows),
     )

@@ -62,12 +62,14 @@ struct Hopper {
   static constexpr int kMultiplierRegisters = (504 - kLoaderRegisters) / 2;
   u8* shared;
   StepsOf steps_of;
+  int early_steps;  // Of a block's first weights, which it asks for before its inputs are there.
+  int tail_blocks;  // The last of the grid, which have other work.
 
   RF_INLINE StageRing ring() const { return {shared, shared + kBarriersAt}; }
   RF_INLINE static int rank() { return blockIdx.x % Cluster; }
   RF_INLINE static int slice() { return blockIdx.x % Slices; }
   RF_INLINE static int first_tile() { return blockIdx.x / (Cluster * Slices); }
-  RF_INLINE static int tile_stride() { return gridDim.x / (Cluster * Slices); }
+  RF_INLINE int tile_stride() const { return (gridDim.x - tail_blocks) / (Cluster * Slices); }
 
   RF_INLINE Steps own_steps(Tile tile) const {
     const Steps all = steps_of(tile);
@@ -84,6 +86,8 @@ struct Hopper {
       ring().init(bool(kRoutes & kMapped) +
                       kWarpgroup * (bool(kRoutes & kCopied) + bool(kRoutes & kComputed)),
                   PingPong ? 4 : 8);
+    if constexpr (B::kRoutes == kMapped && !is_grouped<Tiles>)
+      if (early_steps > 0 && threadIdx.x == 64) prefetch_weights(all[first_tile()], b);
     ptx::sync_cluster<Cluster>();
     // Up to here the kernel may have run beside the one ahead of it.
     await_previous();
@@ -111,6 +115,14 @@ struct Hopper {
     if (Slices > 1 && (warpgroup == 0 || (PingPong && warpgroup == 2))) ptx::sync_cluster<Slices>();
     // No block may leave while another can still arrive on its barriers, or read its sums.
     if constexpr (Cluster * Slices > 1) ptx::sync_cluster<Cluster * Slices>();
+  }
+
+  RF_INLINE void prefetch_weights(Tile tile, B b) const {
+    const Steps steps = own_steps(tile);
+    const auto fetch = b.open(tile.batch, tile.n, 0);
+    _Pragma("unroll 1")
+    for (int step = steps.first; step < min(steps.first + early_steps, steps.end); ++step)
+      fetch(step)(PrefetchingSink<T>{});
   }
 
   template <class Tiles> RF_INLINE void load_tiles(Tiles tiles, A a, B b) const {
@@ -319,12 +331,14 @@ template <class T, class Sum, int Stages, int Cluster, int Slices, bool PingPong
           int Ahead, int SharedBytes, class Await, class Tiles, class StepsOf, class A, class B,
           class Multiply, class Scaling, class Epilogue>
 RF_INLINE void hopper(Await await_previous, Tiles tiles, StepsOf steps_of, A a, B b,
-                      Epilogue epilogue, Multiply multiply, Scaling scales) {
+                      Epilogue epilogue, Multiply multiply, Scaling scales, int early_steps = 0,
+                      int tail_blocks = 0) {
   using Loop = Hopper<T, Sum, Stages, Cluster, Slices, PingPong, Swapped, Ahead, StepsOf, A, B>;
   static_assert(SharedBytes == Loop::kListAt + (is_grouped<Tiles> ? kListBytes : 0),
                 "hopper.py sizes shared memory otherwise");
   extern __shared__ __align__(1024) u8 shared[];
-  Loop{shared, steps_of}.run(await_previous, tiles, a, b, multiply, scales, epilogue);
+  Loop{shared, steps_of, early_steps, tail_blocks}
+      .run(await_previous, tiles, a, b, multiply, scales, epilogue);
 }
 
 }  // namespace rf::gemm

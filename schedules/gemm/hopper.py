@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from relax_fuse.emit.emitter import Emitter
-from relax_fuse.emit.launch import Launch, MainLoop
+from relax_fuse.emit.launch import STATIC_SHARED_BYTES, Launch, MainLoop
 from relax_fuse.emit.spelling import Parameters, c_type
 from relax_fuse.ir import dtypes
 from relax_fuse.ir.index import as_index, ceil_div, extremum
-from relax_fuse.ir.value import TRUE
+from relax_fuse.ir.node import find
+from relax_fuse.ir.value import TRUE, Load, Lookup
 from relax_fuse.target.options import Options
 
 from . import hopper_tiles
@@ -18,12 +19,14 @@ from .hooks import Hooks
 from .hopper_tiles import Tiling
 from .operands import LINE_BYTES, Route
 from .packing import skips_work
-from .problem import Problem
+from .problem import FEW_ROWS, Problem
 from .wgmma import define_wgmma
 
 _THREADS, _LOADERS = 384, 128
 _MULTIPLYING_WARPS = 8
 _MOST_STAGES, _MOST_STAGES_FOR_FEW_ROWS = 8, 12
+#: What a block asks L2 for while the kernel ahead of it ends.
+_EARLY_BYTES = 96 << 10
 # hopper.cuh lays these out, and asserts the total.
 _TILE_LIST_BYTES, _BARRIER_BYTES_PER_STAGE = 4096, 16
 
@@ -59,7 +62,9 @@ def _launch(problems: Sequence[Problem], tiling: Tiling, rows: float, options: O
     other_bytes = _MULTIPLYING_WARPS * 16 * 64 * dtypes.itemsize(problem.sum_dtype)
     other_bytes += 0 if problem.kernel.live is TRUE else _TILE_LIST_BYTES
     most = _MOST_STAGES if rows > 64 else _MOST_STAGES_FOR_FEW_ROWS
-    stages = min((hardware.shared_bytes - other_bytes) // stage_bytes, most)
+    few_rows = 0 if tiling.whole_tiles or not options.has_tails else problem.few_rows(rows)
+    room = hardware.shared_bytes - other_bytes - STATIC_SHARED_BYTES * bool(few_rows)
+    stages = min(room // stage_bytes, most)
     shared_bytes = stages * stage_bytes + other_bytes
 
     emitter = Emitter(Parameters([x for member in problems for x in member.kernel.outputs]))
@@ -86,6 +91,12 @@ def _launch(problems: Sequence[Problem], tiling: Tiling, rows: float, options: O
         *("await_previous", *Hooks.NAMES, "multiply", "scales"),
         has_idle_warps=all(route is Route.MAPPED for route in routes),
     )
+    early_steps = (
+        _EARLY_BYTES // (width * LINE_BYTES) * _loads_early(problems, tiling, rows, options)
+    )
+    if early_steps or few_rows:
+        more = {"early_steps": str(early_steps), "tail_blocks": "0"}
+        main_loop = replace(main_loop, hooks={**main_loop.hooks, **more})
     count = hooks.tile_count
     if whole := tiling.whole_tiles:
         first, count = (whole, count - whole) if tiling.slices > 1 else (0, as_index(whole))
@@ -95,8 +106,9 @@ def _launch(problems: Sequence[Problem], tiling: Tiling, rows: float, options: O
     if tiling.slices > 1:
         blocks = count * tiling.slices
     instruction = "wgmma fp8" if problem.scales else "wgmma"
+    early = ", weights load early" * bool(early_steps)
     return Launch(
-        f"{instruction} {tiling}, {stages} stages, {hooks.describe(routes)}",
+        f"{instruction} {tiling}, {stages} stages, {hooks.describe(routes)}{early}",
         emitter.parameters,
         emitter.lines,
         blocks,
@@ -108,6 +120,21 @@ def _launch(problems: Sequence[Problem], tiling: Tiling, rows: float, options: O
         has_prologue=True,
         main_loop=main_loop,
         tensor_maps=tuple(hooks.tensor_maps),
+        few_rows=few_rows,
+    )
+
+
+def _loads_early(
+    problems: Sequence[Problem], tiling: Tiling, rows: float, options: Options
+) -> bool:
+    """Whether it is bound by reading weights whose places are known from the start."""
+    weights = find(Load, [right.value for problem in problems for right in problem.rights])
+    return (
+        rows <= FEW_ROWS
+        and tiling.cluster == 1
+        and not options.is_linked
+        and can_share_tiles(problems, options)
+        and all(x.tensor in problems[0].kernel.settled and not find(Lookup, [x]) for x in weights)
     )
 
 

@@ -31,4 +31,17 @@ template <class T, int Sharers> struct HopperSink : SwizzlingSink<ptx::kWarpgrou
   }
 };
 
+// Takes a mapped tile only as far as L2.
+template <class T> struct PrefetchingSink {
+  static constexpr int kDepth = kLineBytes / sizeof(T);
+
+  RF_INLINE PrefetchingSink after(int) const { return {}; }
+  template <bool KMajor, int Rows> RF_INLINE void map(u64 map, int row, int step, Origin at) const {
+    if constexpr (KMajor) ptx::prefetch_box(map, step * kDepth, row, at.low, at.high);
+    else
+      RF_EACH(i, Rows / kDepth)
+        ptx::prefetch_box(map, row + i * kDepth, step * kDepth, at.low, at.high);
+  }
+};
+
 }  // namespace rf::gemm

@@ -16,6 +16,9 @@ from relax_fuse.target.options import Options
 from .epilogue import staged_dtype
 from .operands import LINE_BYTES, Operand, Route, route_of
 
+#: Up to here, reading the weights takes longer than multiplying by them.
+FEW_ROWS = 64
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -53,6 +56,10 @@ class Problem:
     def extents(self) -> tuple[Index, Index, Index, Index]:
         batch, m, n = (axis.extent for axis in self.kernel.axes)
         return batch, m, n, self.left.k.extent
+
+    def few_rows(self, typical: float) -> int:
+        """The most rows that a launch tuned for a `typical` M is run for, or 0 if they are many."""
+        return int(min(self.extents[1].hi, FEW_ROWS)) if typical <= FEW_ROWS else 0
 
     @property
     def live_terms(self) -> Value:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import takewhile
@@ -9,19 +10,22 @@ from itertools import takewhile
 from relax_fuse.emit.launch import Launch, when
 from relax_fuse.emit.vectors import aligned_variant
 from relax_fuse.ir.axes import is_contiguous, power_of_two_at_least
-from relax_fuse.ir.index import Axis, Role, as_index, exact_quotient
+from relax_fuse.ir.index import ONE, Axis, Role, as_index, exact_quotient
 from relax_fuse.ir.node import find
-from relax_fuse.ir.value import less
+from relax_fuse.ir.value import TRUE, Tensor, less
 from relax_fuse.kinds.gemm import GemmKernel, is_operand
 from relax_fuse.kinds.kernel import Kernel
+from relax_fuse.kinds.row import RowKernel
 from relax_fuse.kinds.siblings import InTwoSteps, SiblingKernel
 from relax_fuse.target.options import Options
 
 from ..pointwise import schedule_pointwise
 from ..row import schedule_row
-from . import schedule_beyond, schedule_thin_ranges
+from ..windows.slides import find_windows
+from . import SHORTEST_SIDE, schedule_beyond, schedule_thin_ranges, splitting
 from .hopper import can_share_tiles
-from .problem import Problem, read_problem
+from .problem import FEW_ROWS, Problem, read_problem
+from .tails import Tails, can_be_tails
 from .thin import Prologue, schedule_thin
 from .thin_tiles import choose, row_ranges, weight_loads
 
@@ -56,6 +60,32 @@ def can_join_steps(members: Sequence[GemmKernel], steps: InTwoSteps, options: Op
         not has_variants
         and all(map(_loads_vectors, problems))
         and bool(row_ranges(problems, options))
+    )
+
+
+def can_take_tails(
+    members: Sequence[GemmKernel], tails: Sequence[Kernel], options: Options
+) -> bool:
+    """Whether, at some sizes, one launch of few rows would store all that `members` do."""
+    problems = [read_problem(member, options) for member in members]
+    rows = problems[0].extents[1]
+    if not all(map(_is_plain_layer, problems)) or not can_be_tails(tails, rows, options):
+        return False
+    if row_ranges(problems, options):
+        return True
+    is_one_launch = len(problems) == 1 or can_share_tiles(problems, options)
+    is_tiled = all(x.uses_tensor_cores and not splitting(x, options) for x in problems)
+    return is_one_launch and is_tiled and (rows.constant or math.inf) <= FEW_ROWS
+
+
+def _is_plain_layer(problem: Problem) -> bool:
+    kernel, (batch, m, n, k) = problem.kernel, problem.extents
+    return (
+        batch is ONE
+        and min(n.constant or 0, k.constant or 0) >= (SHORTEST_SIDE if m is ONE else 1)
+        and kernel.live is TRUE
+        and all(store.onto is None for store in kernel.stores)
+        and not (kernel.reduces_pieces or aligned_variant(kernel) or find_windows(kernel))
     )
 
 
@@ -95,24 +125,63 @@ def schedule_siblings(kernel: SiblingKernel, options: Options) -> list[Launch]:
         ahead = prologue if most <= held else None
         return schedule_thin(members, most, kernel.settled, options, ahead)
 
-    launches = schedule_thin_ranges(problems, ends, options, thin)
-    if kernel.for_tiles:
-        launches += _in_two_steps(kernel.for_tiles, max(ends, default=0), options)
-    else:
-        launches += schedule_beyond(problems, max(ends, default=0), options)
-    if not prologue or rows.hi <= held:
-        return launches
-    apart = [replace(x, scratch=tuple(prologue.outputs)) for x in schedule_row(prologue, options)]
-    return [*when(less(as_index(held), rows), apart), *launches]
+    least = max(ends, default=0)
+    steps = kernel.for_tiles or InTwoSteps(kernel.members, ())
+    few, joined = _with_tails(
+        schedule_thin_ranges(problems, ends, options, thin), kernel.members, (), kernel, options
+    )
+    many, joined_to_tiles = _with_tails(
+        _in_tiles(steps, least, kernel.settled, replace(options, has_tails=bool(kernel.counter))),
+        steps.products,
+        steps.followers,
+        kernel,
+        options,
+    )
 
+    def apart(kernels: Sequence[Kernel], above: int) -> list[Launch]:
+        if rows.hi <= above:
+            return []
+        launches = [launch for x in kernels for launch in _alone(x, options)]
+        return when(less(as_index(above), rows), launches)
 
-def _in_two_steps(steps: InTwoSteps, least: int, options: Options) -> list[Launch]:
-    """For more than `least` rows, where tiles want a weight's columns in order."""
-    problems = [read_problem(product, options) for product in steps.products]
-    if not (products := schedule_beyond(problems, least, options)):
-        return []
-    followers = [schedule_pointwise(follower, options) for follower in steps.followers]
+    ahead = apart([prologue], held) if prologue else []
     return [
-        *(replace(x, scratch=(*x.scratch, *steps.between)) for x in products),
-        *when(less(as_index(least), problems[0].extents[1]), followers),
+        *(replace(x, scratch=tuple(x.parameters.outputs)) for x in ahead),
+        *few,
+        *many,
+        *apart(steps.followers, max(least, joined_to_tiles)),
+        *apart(kernel.tails, max(joined, joined_to_tiles)),
     ]
+
+
+def _in_tiles(
+    steps: InTwoSteps, least: int, settled: frozenset[Tensor], options: Options
+) -> list[Launch]:
+    """For more than `least` rows, where tiles want a weight's columns in order."""
+    problems = [read_problem(replace(x, settled=settled), options) for x in steps.products]
+    launches = schedule_beyond(problems, least, options)
+    return [replace(x, scratch=(*x.scratch, *steps.between)) for x in launches]
+
+
+def _with_tails(
+    launches: Sequence[Launch],
+    products: Sequence[GemmKernel],
+    followers: Sequence[Kernel],
+    kernel: SiblingKernel,
+    options: Options,
+) -> tuple[list[Launch], int]:
+    """Also the most rows for which `followers` and the tails have joined one of `launches`."""
+    kernels, rows = (*followers, *kernel.tails), products[0].axes[1].extent
+    if not (kernel.counter and kernels and can_take_tails(products, kernels, options)):
+        return list(launches), 0
+    tails = Tails(kernels, rows, kernel.counter, options)
+    stored = {tensor for product in products for tensor in product.outputs}
+    reaches = [x.few_rows if stored <= {*x.parameters.outputs} else 0 for x in launches]
+    joined = [tails.joined_to(x) if n else x for x, n in zip(launches, reaches, strict=True)]
+    return joined, max(reaches, default=0)
+
+
+def _alone(kernel: Kernel, options: Options) -> list[Launch]:
+    if isinstance(kernel, RowKernel):
+        return schedule_row(kernel, options)
+    return [schedule_pointwise(kernel, options)]

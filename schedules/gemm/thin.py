@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from relax_fuse.emit.emitter import Emitter, Given
-from relax_fuse.emit.launch import Frame, Launch
+from relax_fuse.emit.launch import Frame, Launch, with_room_for_static
 from relax_fuse.emit.overwriting import leave_to_owners
 from relax_fuse.emit.padding import check_only_where
 from relax_fuse.emit.spelling import Parameters, c_type
@@ -29,9 +29,6 @@ from ..row import emit_in_one_block
 from . import thin_tiles
 from .problem import Problem
 from .thin_tiles import ThinTiling, is_on_tensor_cores, sum_dtype, weight_loads
-
-#: What a block may have without asking, and the most that a prologue's reductions take of it.
-_DEFAULT_SHARED_BYTES, _STATIC_BYTES = 48 << 10, 2 << 10
 
 
 @dataclass(frozen=True)
@@ -86,7 +83,7 @@ def schedule_thin(
         block.extent,
         tilings[0].threads,
         headers=("gemm/thin.cuh",),
-        shared_bytes=_with_room_for_static(ahead.shared_bytes + sums) if ahead else sums,
+        shared_bytes=with_room_for_static(ahead.shared_bytes + sums) if ahead else sums,
         blocks_per_sm=min(thin_tiles.blocks_per_sm(*pair) for pair in pairs),
         cluster=tilings[0].cluster,
         has_prologue=True,
@@ -94,13 +91,8 @@ def schedule_thin(
             ["  extern __shared__ __align__(1024) u8 shared[];"],
             {x: f"reinterpret_cast<{c_type(x.dtype)}*>(shared)" for x in staged},
         ),
+        few_rows=rows,
     )
-
-
-def _with_room_for_static(dynamic: int) -> int:
-    """TVM lifts the limit only for a dynamic size that reaches it, but static arrays count too."""
-    is_near = _DEFAULT_SHARED_BYTES - _STATIC_BYTES < dynamic <= _DEFAULT_SHARED_BYTES
-    return _DEFAULT_SHARED_BYTES + VECTOR_BYTES if is_near else dynamic
 
 
 def _right_loads(problem: Problem) -> list[Load]:

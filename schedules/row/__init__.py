@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -21,7 +21,7 @@ from relax_fuse.emit.overwriting import leave_to_owners
 from relax_fuse.emit.spelling import Parameters, c_type, index_type, literal
 from relax_fuse.emit.tiling import Position, position
 from relax_fuse.ir import dtypes
-from relax_fuse.ir.axes import estimate, power_of_two_at_least
+from relax_fuse.ir.axes import estimate, power_of_two_at_least, power_of_two_at_most
 from relax_fuse.ir.index import ONE, ZERO, Axis, Index, Role, Var, as_index, ceil_div
 from relax_fuse.ir.node import Node, Rewriter, find, substitute
 from relax_fuse.ir.peaks import AgainstPeak
@@ -72,6 +72,29 @@ def emit_in_one_block(
     teams = power_of_two_at_least(rows)
     layout = Layout(int(thread.extent.hi) // teams, teams, row_lanes=1, is_across=False)
     _RowWriter(emitter, kernel, layout, ZERO, thread, options).write()
+
+
+class RowShares:
+    """`kernel` in shares of so many `points`, or rows, each for a block of another kernel's."""
+
+    def __init__(self, kernel: Kernel, threads: int, options: Options) -> None:
+        column = _columns_of(kernel)[0]
+        vectors = power_of_two_at_most(column.extent.hi / column_lanes(kernel, column))
+        self._kernel, self._options, self._team = kernel, options, math.gcd(vectors, threads)
+        self.points = threads // self._team
+
+    @staticmethod
+    def can_cut(kernel: Kernel) -> bool:
+        return not runs_across(kernel, _columns_of(kernel)[0])
+
+    def emit(
+        self, emitter: Emitter, share: Index, thread: Var, first: Callable[[Sequence[Node]], None]
+    ) -> None:
+        """`first` is given what the share will hold in registers, before any of that is loaded."""
+        layout = Layout(self._team, self.points, row_lanes=1, is_across=False)
+        writer = _RowWriter(emitter, self._kernel, layout, share, thread, self._options)
+        first(writer.placed_loads() if writer.holds_rows else [])
+        writer.write()
 
 
 def _columns_of(kernel: Kernel) -> list[Axis]:
@@ -155,6 +178,12 @@ class _RowWriter:
     @property
     def holds_rows(self) -> bool:
         return all(cover.step is None for cover in self._columns.values())
+
+    def placed_loads(self) -> list[Value]:
+        """Those along the row and its columns alone, whose addresses need no reduction."""
+        axes = {*self._kernel.axes, *self._columns}
+        loads = (x for x in self._kernel.loads if x.free <= axes and not find(Reduce, [x]))
+        return list(map(self._place, loads))
 
     def write(self) -> None:
         if (blocks := self._layout.blocks) > 1:

@@ -84,8 +84,10 @@ def _atomic(op: Instruction) -> str:
         raise Unmodelled
     place = f"{space_of(op)}, {op.address(address)}, &bits, sizeof bits"
     update = _ATOMIC_UPDATES[op["name"]].format(*map(op.read, rest))
+    # A count that no thread gets back ends the same in any order, so it excuses no difference.
+    note = "" if (op["kind"], op["name"]) == ("red", "inc") else "::emu::note_atomic();"
     return (
-        f"::emu::note_atomic(); ::emu::u{bits_of(ptx_type)} bits; ::emu::load({place});"
+        f"{note}::emu::u{bits_of(ptx_type)} bits; ::emu::load({place});"
         f"const auto before = bits; const auto old = {value_of('bits', ptx_type)};"
         f"const auto value = {value_of(op.read(value, ptx_type), ptx_type)};"
         f"bits = {rounded(update, ptx_type)}; ::emu::store({place}); {op.write(target, 'before')}"

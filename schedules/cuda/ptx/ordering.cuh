@@ -18,6 +18,10 @@ RF_INLINE u32 acquire_gpu(const u32* counter) {
   asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
   return count;
 }
+// Past `most`, the count starts again from zero.
+RF_INLINE void release_increment(u32* counter, u32 most) {
+  asm volatile("red.release.gpu.global.inc.u32 [%0], %1;" : : "l"(counter), "r"(most) : "memory");
+}
 RF_INLINE u64 acquire_system(u64 address) {
   u64 word;
   asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(word) : "l"(address) : "memory");

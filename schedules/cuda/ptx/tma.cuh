@@ -25,6 +25,14 @@ RF_INLINE void load_box(u32 to, u64 map, Barrier landed, int x, int y, int z, in
         : "memory");
 }
 
+// As far as L2.
+RF_INLINE void prefetch_box(u64 map, int x, int y, int z, int w) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];"
+               :
+               : "l"(map), "r"(x), "r"(y), "r"(z), "r"(w)
+               : "memory");
+}
+
 RF_INLINE void prefetch_map(u64 map) {
   asm volatile("prefetch.tensormap [%0];" : : "l"(map) : "memory");
 }

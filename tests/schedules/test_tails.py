@@ -1,0 +1,138 @@
+"""The small kernels after a product of few rows run in its launch, on blocks that wait for it."""
+
+import numpy as np
+import pytest
+from support.graphs import bind, module, uniform
+from support.layers import linear, nn, op, rms_norm, rope, silu
+from support.targets import target_for
+from support.updates import put, updating
+from tvm import relax
+
+import relax_fuse
+from relax_fuse import runner
+from relax_fuse.emit import source
+from relax_fuse.testing import assert_fused
+
+H100 = "nvidia/nvidia-h100"
+
+
+def f16(*shape):
+    return shape, "float16"
+
+
+def decoder(rows, layers, width=128, depth=32, *, has_head_norms=False, length=24):
+    """Two heads of queries share each of keys. Its first results are its caches."""
+    heads, kv_heads = width // depth, width // depth // 2
+
+    def build(*params):
+        caches, (x, at, cos, sin, *weights) = list(params[: 2 * layers]), params[2 * layers :]
+        batch = x.ty.shape[0]
+        is_seen = op.less_equal(op.arange(length, dtype="int32"), at)
+        bias = bind(op.where(is_seen, relax.const(0, "float16"), relax.const(-np.inf, "float16")))
+        for layer in range(layers):
+            gain, head_gain, *projections, out, gate, up, down = weights[9 * layer :][:9]
+            n = bind(rms_norm(x, gain))
+            q, k, v = (bind(op.reshape(linear(n, w), (batch, 1, -1, depth))) for w in projections)
+            if has_head_norms:
+                q, k = (bind(rms_norm(y, head_gain)) for y in (q, k))
+            for place, new in enumerate((bind(rope(k, cos, sin)), v), 2 * layer):
+                caches[place] = put(caches[place], at, new, axis=1)
+            keys, values = caches[2 * layer : 2 * layer + 2]
+            seen = op.broadcast_to(bias, (batch, heads, 1, length))
+            mixed = nn.attention(rope(q, cos, sin), keys, values, seen)
+            x = bind(op.add(x, linear(op.reshape(mixed, (batch, width)), out)))
+            n = bind(rms_norm(x, gain))
+            x = bind(op.add(x, linear(op.multiply(silu(linear(n, gate)), linear(n, up)), down)))
+        return *caches, x
+
+    sides = [width, width // 2, width // 2, width, 2 * width, 2 * width]
+    weights = [f16(width), f16(depth), *(f16(n, width) for n in sides), f16(width, 2 * width)]
+    caches = [f16(rows, length, kv_heads, depth)] * (2 * layers)
+    inputs = [f16(rows, width), ((1,), "int32"), f16(depth), f16(depth)]
+    updates = {at: at for at in range(2 * layers)}
+    return updating(build, *caches, *inputs, *weights * layers, updates=updates)
+
+
+def launches(mod):
+    """With static sizes, each schedule is one."""
+    return sum(len(kernel.schedules) for kernel in relax_fuse.explain(mod, H100).kernels)
+
+
+@pytest.mark.parametrize("has_head_norms", [False, True])
+@pytest.mark.parametrize("rows", [1, 5, 16, 33, 64])
+def test_a_layer_of_an_8b_decoder_takes_at_most_six_launches(rows, has_head_norms):
+    one, two = (
+        launches(decoder(rows, layers, 4096, 128, has_head_norms=has_head_norms, length=2048))
+        for layers in (1, 2)
+    )
+    # One layer alone may have too few tails to repay their counter.
+    assert two - one <= 6 and two <= 2 * 6 + 1
+
+
+@pytest.mark.parametrize(
+    ("rows", "has_head_norms", "arch"),
+    [(3, True, "sm_90a"), (20, False, "sm_90a"), (20, True, "sm_80")],
+)
+def test_a_decoder_with_tails_is_right(device, rows, has_head_norms, arch):
+    mod = decoder(rows, 2, has_head_norms=has_head_norms)
+    report = assert_fused(mod, device=device, target=target_for(arch, device), aim=0)
+    assert sum("more blocks" in kernel.schedules[-1] for kernel in report.kernels) >= 2
+
+
+def twice_normed(x, gain, w):
+    """Its second tail reads the first, and that reads a row of the product as several."""
+    y = linear(x, w)
+    heads = bind(nn.softmax(op.reshape(y, (y.ty.shape[0], 3, -1))))
+    return y, heads, nn.rms_norm(op.reshape(heads, y.ty.shape), gain, -1)
+
+
+def chained(rows, columns=264):
+    return module(twice_normed, f16(rows, 256), f16(columns), f16(columns, 256))
+
+
+@pytest.mark.parametrize("sm_count", [4, 132])
+def test_tails_wait_for_each_other_at_any_number_of_rows(device, sm_count):
+    pipeline = relax_fuse.get_pipeline(H100, sm_count=sm_count)
+    program = runner.build(chained("m"), pipeline=pipeline, device=device, target=H100)
+    gain, w = uniform(264, dtype="f2"), uniform(264, 256, dtype="f2") / 8
+    for rows in (0, 1, 16, 17, 64, 65, 3):
+        x = uniform(rows, 256, dtype="f2")
+        y, heads, normed = (result.astype("f4") for result in program(x, gain, w))
+        np.testing.assert_allclose(y, x.astype("f4") @ w.T, atol=2e-3)
+        terms = np.exp(y.reshape(heads.shape))
+        np.testing.assert_allclose(heads, terms / terms.sum(-1, keepdims=True), rtol=2e-3)
+        flat = heads.reshape(y.shape)
+        expected = flat / np.sqrt(np.mean(flat**2, -1, keepdims=True) + 1e-5) * gain
+        np.testing.assert_allclose(normed, expected, rtol=3e-3, atol=1e-6)
+        assert device == "cuda" or len(program.launches) == (
+            1 if not rows else 2 if rows <= 64 else 4
+        )
+
+
+def test_a_tail_that_does_not_wait_is_caught(monkeypatch):
+    header = source._header
+    hasty = ("< gridDim.x - later", "> gridDim.x")
+    monkeypatch.setattr(source, "_header", lambda path: header(path).replace(*hasty))
+    monkeypatch.setenv("RELAX_FUSE_CACHE_MB", "0")
+    result = relax_fuse.check(chained(4), device="emulator", target=H100, isolate=False, quiet=True)
+    assert not result.ok and "depends on the order in which threads run" in str(result)
+
+
+def kinds_of(mod):
+    return [kernel.kind for kernel in relax_fuse.explain(mod, H100).kernels]
+
+
+def test_tails_are_taken_only_where_they_are_small_and_spare_a_launch():
+    assert kinds_of(chained(64)) == ["pointwise", "gemm"]
+    assert kinds_of(chained(65)) == kinds_of(chained(4, 30_000)) == ["gemm", "row", "row"]
+    alone = module(lambda x, w: nn.softmax(linear(x, w)), f16(4, 256), f16(264, 256))
+    assert kinds_of(alone) == ["gemm", "row"]
+
+
+def test_a_tail_may_not_overwrite_what_the_product_reads(device):
+    def build(x, gain, w):
+        y = linear(x, w)
+        return nn.rms_norm(y, gain, -1), nn.softmax(op.reshape(y, (4, 2, -1))), op.sum(y, 0)
+
+    report = assert_fused(updating(build, f16(4, 64), f16(64), f16(64, 64)), device=device)
+    assert not any({"matmul", "nn.rms_norm"} <= {*kernel.ops} for kernel in report.kernels)
