@@ -95,7 +95,7 @@ def _launch(problems: Sequence[Problem], tiling: Tiling, rows: float, options: O
         _EARLY_BYTES // (width * LINE_BYTES) * _loads_early(problems, tiling, rows, options)
     )
     if early_steps or few_rows:
-        more = {"early_steps": str(early_steps), "tail_blocks": "0"}
+        more = {"early_steps": str(early_steps), "has_tails": str(bool(few_rows)).lower()}
         main_loop = replace(main_loop, hooks={**main_loop.hooks, **more})
     count = hooks.tile_count
     if whole := tiling.whole_tiles:

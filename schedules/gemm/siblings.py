@@ -25,7 +25,7 @@ from ..windows.slides import find_windows
 from . import SHORTEST_SIDE, schedule_beyond, schedule_thin_ranges, splitting
 from .hopper import can_share_tiles
 from .problem import FEW_ROWS, Problem, read_problem
-from .tails import Tails, can_be_tails
+from .tails import can_be_tails, with_tails
 from .thin import Prologue, schedule_thin
 from .thin_tiles import choose, row_ranges, weight_loads
 
@@ -174,10 +174,12 @@ def _with_tails(
     kernels, rows = (*followers, *kernel.tails), products[0].axes[1].extent
     if not (kernel.counter and kernels and can_take_tails(products, kernels, options)):
         return list(launches), 0
-    tails = Tails(kernels, rows, kernel.counter, options)
     stored = {tensor for product in products for tensor in product.outputs}
     reaches = [x.few_rows if stored <= {*x.parameters.outputs} else 0 for x in launches]
-    joined = [tails.joined_to(x) if n else x for x, n in zip(launches, reaches, strict=True)]
+    joined = [
+        with_tails(launch, kernels, rows, kernel.counter, options) if reach else launch
+        for launch, reach in zip(launches, reaches, strict=True)
+    ]
     return joined, max(reaches, default=0)
 
 

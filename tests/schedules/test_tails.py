@@ -1,4 +1,4 @@
-"""The small kernels after a product of few rows run in its launch, on blocks that wait for it."""
+"""The small kernels after a product of few rows run in its launch."""
 
 import numpy as np
 import pytest
@@ -76,7 +76,7 @@ def test_a_layer_of_an_8b_decoder_takes_at_most_six_launches(rows, has_head_norm
 def test_a_decoder_with_tails_is_right(device, rows, has_head_norms, arch):
     mod = decoder(rows, 2, has_head_norms=has_head_norms)
     report = assert_fused(mod, device=device, target=target_for(arch, device), aim=0)
-    assert sum("more blocks" in kernel.schedules[-1] for kernel in report.kernels) >= 2
+    assert sum(" tail" in kernel.schedules[-1] for kernel in report.kernels) >= 2
 
 
 def twice_normed(x, gain, w):
@@ -111,7 +111,7 @@ def test_tails_wait_for_each_other_at_any_number_of_rows(device, sm_count):
 
 def test_a_tail_that_does_not_wait_is_caught(monkeypatch):
     header = source._header
-    hasty = ("< gridDim.x - later", "> gridDim.x")
+    hasty = ("< total(phase)", "> total(Phases)")
     monkeypatch.setattr(source, "_header", lambda path: header(path).replace(*hasty))
     monkeypatch.setenv("RELAX_FUSE_CACHE_MB", "0")
     result = relax_fuse.check(chained(4), device="emulator", target=H100, isolate=False, quiet=True)
