@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from textwrap import indent
 from typing import Self
 
+from relax_fuse.ir.index import Index
 from relax_fuse.ir.node import Rewriter
 from relax_fuse.ir.value import Tensor
 
@@ -57,23 +58,35 @@ class SiblingKernel(Kernel):
         for_tiles: InTwoSteps | None = None,
         tails: Sequence[Kernel] = (),
     ) -> Self:
-        ahead = [prologue] if prologue else []
-        parts = [*ahead, *members, *tails]
-        products = [*for_tiles.products, *for_tiles.followers] if for_tiles else members
-        planned = [*ahead, *products, *tails]
-        saved = [part.bytes_saved for part in planned]
-        number = sum(x for x in saved if isinstance(x, int))
-        formulas = [x for x in saved if isinstance(x, str)]
-        return cls(
+        parts = [*([prologue] if prologue else []), *members, *tails]
+        whole = cls(
             tuple(dict.fromkeys(axis for part in parts for axis in part.axes)),
             tuple(store for part in parts for store in part.stores),
-            tuple(sorted({op for part in planned for op in part.ops})),
-            bytes_saved=" + ".join(formulas + [str(number)] * bool(number)) if formulas else number,
+            (),
             members=tuple(members),
             prologue=prologue,
             for_tiles=for_tiles,
             tails=tuple(tails),
         )
+        saved = [part.bytes_saved for part in whole.planned]
+        number = sum(x for x in saved if isinstance(x, int))
+        formulas = [x for x in saved if isinstance(x, str)]
+        return replace(
+            whole,
+            ops=tuple(sorted({op for part in whole.planned for op in part.ops})),
+            bytes_saved=" + ".join(formulas + [str(number)] * bool(number)) if formulas else number,
+        )
+
+    @property
+    def rows(self) -> Index:
+        return self.members[0].axes[1].extent
+
+    @property
+    def planned(self) -> list[Kernel]:
+        """The kernels that it stands for."""
+        steps = self.for_tiles or InTwoSteps(self.members, ())
+        ahead = [self.prologue] if self.prologue else []
+        return [*ahead, *steps.products, *steps.followers, *self.tails]
 
     @property
     def inputs(self) -> list[Tensor]:

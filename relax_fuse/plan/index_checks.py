@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterable
 from dataclasses import replace
+from typing import TypeVar
 
-from relax_fuse.ir.axes import refine
-from relax_fuse.ir.index import Var, at_most
-from relax_fuse.ir.node import Node, Rewriter, find
+from relax_fuse.ir.axes import refine, size, spread
+from relax_fuse.ir.index import ONE, Axis, Index, Role, Var, at_most, extremum
+from relax_fuse.ir.node import Node, Rewriter, find, substitute
 from relax_fuse.ir.ordering import InOrder
 from relax_fuse.ir.stage import Stage
-from relax_fuse.ir.value import FALSE, Load, Lookup, Reduce, Value, before_widening, lookup, op
+from relax_fuse.ir.value import FALSE, Load, Lookup, Op, Reduce, Value, before_widening, lookup, op
 from relax_fuse.kinds.kernel import Kernel
+
+K = TypeVar("K", bound=Kernel)
 
 
 def with_checks(stage: Stage) -> Stage:
@@ -53,3 +57,39 @@ def _is_known_with(condition: Value, index: Lookup) -> bool:
     axes: list[Var] = sorted(condition.free | index.free, key=lambda axis: axis.serial)
     finer = Rewriter(refine(axes, [condition, index])[1])
     return bool(finer(condition).free <= finer(index).free)
+
+
+def separable_checks(kernel: Kernel) -> list[Lookup]:
+    """Those that an earlier launch could make. An index that follows from a sum is not one."""
+    return [index for index in kernel.checks if not find(Reduce, [index])]
+
+
+def without_separable_checks(kernel: K) -> K:
+    def unchecked(node: Node) -> Node:
+        if isinstance(node, Lookup) and not find(Reduce, [node]):
+            return lookup(node.value, node.extent)
+        if isinstance(node, Op) and node.name == "after_lookup":
+            index, value = node.args
+            # An operand of a product must keep its axes.
+            return value if index.free <= value.free and not find(Reduce, [index]) else node
+        return node
+
+    return kernel.rewritten(Rewriter(visit=unchecked))
+
+
+def own_nest(index: Lookup) -> tuple[Lookup, list[Var]]:
+    """`index` over just the axes that it varies along."""
+    axes, finer = refine(sorted(index.free, key=lambda axis: axis.serial), [index])
+    refined = substitute(index, finer)
+    return refined, [axis for axis in axes if axis in refined.free]
+
+
+def on_one_axis(index: Lookup) -> Lookup:
+    refined, axes = own_nest(index)
+    flat: Lookup = substitute(refined, spread(Axis.of(Role.ELEMENT, size(axes)), axes))
+    return flat
+
+
+def longest(nests: Iterable[Iterable[Var]]) -> Index:
+    """It is at least one."""
+    return functools.reduce(functools.partial(extremum, "max"), map(size, nests), ONE)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 
 from relax_fuse.ir.node import find
-from relax_fuse.ir.value import TRUE, Load, Tensor
+from relax_fuse.ir.value import TRUE, Load, Reduce, Tensor
 from relax_fuse.kinds.gemm import GemmKernel
 from relax_fuse.kinds.kernel import Kernel
 from relax_fuse.kinds.matrix_vector import as_product
@@ -18,7 +18,7 @@ from relax_fuse.kinds.row import RowKernel
 from relax_fuse.kinds.siblings import InTwoSteps, SiblingKernel
 
 from .abilities import Abilities
-from .counters import launches_spared, with_counter
+from .counters import launches_spared, with_counters
 from .followers import as_epilogues, is_plain_matrix
 from .steps import Step
 
@@ -58,7 +58,7 @@ def join_siblings(
     ordered = joined(takes_tails=True)
     # Their counter takes a launch itself.
     if (spared := sum(map(launches_spared, ordered))) > 1:
-        return with_counter(ordered)
+        return with_counters(ordered, joiner.storage)
     return joined(takes_tails=False) if spared else ordered
 
 
@@ -161,9 +161,12 @@ class _Joiner:
         (kernel,), (read, written) = later.planned, self._accessed(family)
         results = {x: result for x in kernel.inputs for result in self._names(x) if result in made}
         # Within one launch, no storage may go by two pointers if either is stored to.
-        others = self._storage([*(x for x in kernel.inputs if x not in results), *kernel.outputs])
-        is_apart = written.isdisjoint(others) and read.isdisjoint(self._storage(kernel.outputs))
-        return kernel.reading(results) if results and is_apart else None
+        others = self.storage([*(x for x in kernel.inputs if x not in results), *kernel.outputs])
+        is_apart = written.isdisjoint(others) and read.isdisjoint(self.storage(kernel.outputs))
+        # Its indices are checked ahead of the launch.
+        steering = {use.tensor for use in find(Load, kernel.checks)}
+        is_known = steering.isdisjoint(results) and not find(Reduce, kernel.checks)
+        return kernel.reading(results) if results and is_apart and is_known else None
 
     def _names(self, tensor: Tensor) -> list[Tensor]:
         """Itself, and what it is a view of."""
@@ -189,7 +192,7 @@ class _Joiner:
             and kept.isdisjoint(its_read)
             and its_written.isdisjoint(read | written)
             # Its stores may go to different blocks, so none may load what another overwrites.
-            and its_written.isdisjoint(self._storage(x.tensor for x in follower.planned[0].loads))
+            and its_written.isdisjoint(self.storage(x.tensor for x in follower.planned[0].loads))
             for at, follower in enumerate(followers)
             for its_read, its_written in [self._accessed(follower)]
         )
@@ -220,9 +223,9 @@ class _Joiner:
             maker, *others = earlier[at].planned
             if others or not isinstance(maker, RowKernel) or not self._makes_left(maker, family):
                 continue
-            overwritten = self._storage(x for kernel in family.planned for x in kernel.overwritten)
+            overwritten = self.storage(x for kernel in family.planned for x in kernel.overwritten)
             if (
-                overwritten.isdisjoint(self._storage(maker.inputs))
+                overwritten.isdisjoint(self.storage(maker.inputs))
                 and self._commutes(earlier[at], earlier[at + 1 :])
                 and self._abilities.can_share_launch(family.members, maker)
             ):
@@ -251,10 +254,10 @@ class _Joiner:
         )
 
     def _accessed(self, family: _Family) -> tuple[set[Tensor], set[Tensor]]:
-        read = self._storage(x for kernel in family.planned for x in kernel.inputs)
-        return read, self._storage(x for kernel in family.planned for x in kernel.outputs)
+        read = self.storage(x for kernel in family.planned for x in kernel.inputs)
+        return read, self.storage(x for kernel in family.planned for x in kernel.outputs)
 
-    def _storage(self, tensors: Iterable[Tensor]) -> set[Tensor]:
+    def storage(self, tensors: Iterable[Tensor]) -> set[Tensor]:
         """For each, the first of the tensors that have lain where it does."""
         firsts = set()
         for tensor in tensors:

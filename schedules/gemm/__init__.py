@@ -157,18 +157,14 @@ def _on_hopper(
     problems: Sequence[Problem], least: int, options: Options, is_main: bool
 ) -> list[Launch]:
     launches, whole = [], SiblingKernel.of([problem.kernel for problem in problems])
-    unchecked = problems
     if whole.checks and not options.is_linked:
         checks, rest = split_checks(whole, options)
         launches = when(less(ZERO, size(rest.axes)), checks)
-        if options.has_tails:
-            launches = when(less(as_index(FEW_ROWS), problems[0].extents[1]), launches)
-        unchecked = [read_problem(member, options) for member in rest.members]
+        problems = [read_problem(member, options) for member in rest.members]
 
     def main_loop(typical: float, above: int) -> list[Launch]:
-        first, *others = problems if options.has_tails and typical <= FEW_ROWS else unchecked
-        packing, first = pack_weights(first, above, options)
-        return [*packing, *schedule_hopper([first, *others], typical, options)]
+        packing, first = pack_weights(problems[0], above, options)
+        return [*packing, *schedule_hopper([first, *problems[1:]], typical, options)]
 
     return [*launches, *_tuned(main_loop, problems[0].extents[1], least, is_main)]
 

@@ -26,7 +26,7 @@ _THREADS, _LOADERS = 384, 128
 _MULTIPLYING_WARPS = 8
 _MOST_STAGES, _MOST_STAGES_FOR_FEW_ROWS = 8, 12
 #: What a block asks L2 for while the kernel ahead of it ends.
-_EARLY_BYTES = 96 << 10
+_EARLY_BYTES = 64 << 10
 # hopper.cuh lays these out, and asserts the total.
 _TILE_LIST_BYTES, _BARRIER_BYTES_PER_STAGE = 4096, 16
 

@@ -1,5 +1,7 @@
 """The small kernels after a product of few rows run in its launch."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 from support.graphs import bind, module, uniform
@@ -11,6 +13,7 @@ from tvm import relax
 import relax_fuse
 from relax_fuse import runner
 from relax_fuse.emit import source
+from relax_fuse.emulator import KernelFault
 from relax_fuse.testing import assert_fused
 
 H100 = "nvidia/nvidia-h100"
@@ -79,15 +82,15 @@ def test_a_decoder_with_tails_is_right(device, rows, has_head_norms, arch):
     assert sum(" tail" in kernel.schedules[-1] for kernel in report.kernels) >= 2
 
 
-def twice_normed(x, gain, w):
-    """Its second tail reads the first, and that reads a row of the product as several."""
-    y = linear(x, w)
+def twice_normed(y, gain):
+    """Its second tail reads the first, and that reads a row of `y` as several."""
     heads = bind(nn.softmax(op.reshape(y, (y.ty.shape[0], 3, -1))))
     return y, heads, nn.rms_norm(op.reshape(heads, y.ty.shape), gain, -1)
 
 
 def chained(rows, columns=264):
-    return module(twice_normed, f16(rows, 256), f16(columns), f16(columns, 256))
+    specs = f16(rows, 256), f16(columns), f16(columns, 256)
+    return module(lambda x, gain, w: twice_normed(linear(x, w), gain), *specs)
 
 
 @pytest.mark.parametrize("sm_count", [4, 132])
@@ -136,3 +139,29 @@ def test_a_tail_may_not_overwrite_what_the_product_reads(device):
 
     report = assert_fused(updating(build, f16(4, 64), f16(64), f16(64, 64)), device=device)
     assert not any({"matmul", "nn.rms_norm"} <= {*kernel.ops} for kernel in report.kernels)
+
+
+def test_a_check_for_all_layers_is_one_launch():
+    kinds = kinds_of(decoder(33, 3))
+    assert kinds == ["row", "pointwise", *["gemm", "attention", *["gemm"] * 3] * 3]
+
+
+def looking_up(rows):
+    def build(x, gain, w, table, ids, at):
+        y, heads, normed = twice_normed(bind(op.add(linear(x, w), op.take(table, ids, 0))), gain)
+        return y, heads, op.multiply(normed, op.take(table, at, 0))
+
+    indices = ((rows,), "int32"), ((1,), "int32")
+    return module(build, f16(rows, 264), f16(264), f16(264, 264), f16(5, 264), *indices)
+
+
+@pytest.mark.parametrize("rows", [0, 3, 40, 70])
+def test_indices_are_still_checked_unless_there_are_no_rows(rows):
+    program = runner.build(looking_up("m"), device="emulator", target=H100)
+    floats = [uniform(*shape, dtype="f2") for shape in ((rows, 264), (264,), (264, 264), (5, 264))]
+    good, bad = np.zeros(rows, "i4"), np.arange(rows, dtype="i4") // max(rows - 1, 1) * 5
+    program(*floats, good, np.int32([-5]))
+    assert len(program.launches) == (1 if not rows else 2 if rows <= 64 else 4)
+    for ids, at in ((bad, 0), (good, 5)):
+        with pytest.raises(KernelFault, match="index 5 is out of range") if rows else nullcontext():
+            program(*floats, ids, np.int32([at]))
