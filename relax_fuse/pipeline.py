@@ -27,6 +27,8 @@ from .transform import (
 from .transform.cached import Recipe, run_cached
 from .transform.cuda_graphs import CaptureGraphs, is_asked_for
 from .transform.graph_staging import StageForGraphs
+from .transform.kv_cache.direct_steps import AddDirectSteps
+from .transform.kv_cache.dispatch import DispatchSteps
 from .transform.repairs.arithmetic import RepairArithmetic
 from .transform.repairs.branch_storage import ScopeBranchStorage
 from .transform.repairs.size_classes import RoundUpStorage
@@ -71,7 +73,8 @@ def lowering_passes(target: Target, *, cuda_graph: bool = False) -> list[Pass]:
     ]
     for finalize in stock.finalize_passes(target):
         name = finalize.info.name
-        passes.append(CaptureGraphs() if captures and name == "RewriteCUDAGraph" else finalize)
+        is_replaced = captures and name == "RewriteCUDAGraph"
+        passes += [CaptureGraphs(), DispatchSteps()] if is_replaced else [finalize]
         passes += [ScopeBranchStorage()] * (name == "StaticPlanBlockMemory")
         passes += [RoundUpStorage()] * (name == "LowerAllocTensor")
     return passes
@@ -99,6 +102,8 @@ def get_pipeline(target: Target | str | None, *, cuda_graph: bool = False, **opt
 
     def transform(mod: tvm.IRModule, _: Any) -> tvm.IRModule:
         with compiling(), resolved:
+            if cuda_graph or is_asked_for():
+                mod = AddDirectSteps(resolved, **options)(mod)
             planned = run_cached(passes, Recipe(lambda: mod), resolved, **options)
             lowering = lowering_passes(resolved, cuda_graph=cuda_graph)
             return tvm.transform.Sequential(lowering)(planned)

@@ -131,6 +131,12 @@ class _Llama(nn.Module):
         return new_cache((batch, total, chunk, page), self.target, *shape)
 
 
+def with_a_graph_for_each_batch(func: relax.Function, most: int) -> relax.Function:
+    """As mlc-llm marks its functions that decode."""
+    captured = "relax.rewrite_cuda_graph.capture_symbolic_vars"
+    return func.with_attrs({"tir_var_upper_bound": {"batch": most}, captured: ["batch"]})
+
+
 def paged_llama(sizes: Decoder, target: tvm.target.Target) -> tuple[tvm.IRModule, list[Any]]:
     """The module and its named parameters. Its steps take embeddings, and give the last logits."""
 
@@ -143,4 +149,5 @@ def paged_llama(sizes: Decoder, target: tvm.target.Target) -> tuple[tvm.IRModule
 
     steps = {"prefill": step(1, "tokens"), "decode": step(1, 1), "batch_decode": step("batch", 1)}
     mod, parameters = _Llama(sizes, target).export_tvm({**steps, "create_cache": dict(CACHE_SPEC)})
+    mod["batch_decode"] = with_a_graph_for_each_batch(mod["batch_decode"], sizes.batch)
     return mod, parameters

@@ -68,6 +68,8 @@ class Update:
     value: Value
     mask: Value = TRUE
     combine: str | None = None
+    #: False if its maker vouches that no two points name one place.
+    may_collide: bool = True
 
     @property
     def axes(self) -> list[Var]:

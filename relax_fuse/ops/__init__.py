@@ -1,5 +1,6 @@
 """Relax ops that TVM lacks, and the plain-op spellings that go with them."""
 
+from . import kv_cache  # noqa: F401  Registers its op.
 from .collectives import all_to_all, combine_to_ranks, reduce_scatter
 from .grouped import grouped_matmul, masked_matmul
 from .moe_layer import combine, dispatch, moe_layer, scatter_combine

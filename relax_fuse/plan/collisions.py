@@ -131,7 +131,7 @@ class Collisions:
         self, update: Update, place: Sequence[Index], *, may_mask: bool
     ) -> tuple[list[Var], Value]:
         """The axes along which places may repeat, and which entries win along the others."""
-        rivals = update.axes
+        rivals = update.axes if update.may_collide else []
         mask: Value = TRUE
         for _ in update.indices:
             for index in place:

@@ -6,9 +6,9 @@ from .apply_rules import ApplyRules
 from .fuse_kernels import FuseKernels, LowerRouting, plan_module
 from .group_gathered_weights import GroupGatheredWeights
 from .guard import Guard, GuardInstrument
+from .kv_cache.serve import ServeKVCache
 from .normalize import Normalize
 from .schedule_remaining import ScheduleRemaining
-from .serve_kv_cache import ServeKVCache
 
 __all__ = [
     "ApplyRules",

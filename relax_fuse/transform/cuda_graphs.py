@@ -15,14 +15,13 @@ import tvm_ffi
 from tvm import relax, tirx
 from tvm.ir.transform import Pass, PassContext
 
+from relax_fuse.bridge.host_code import BYTE_OFFSET, DATA, HostCode
 from relax_fuse.bridge.walks import collect
 
 from .graph_staging import KEYED_ATTRIBUTE, bindings_of, with_bindings
 
 _SWITCH = "relax.backend.use_cuda_graph"
 _RUN = "vm.builtin.cuda_graph.run_or_capture"
-#: Among the 64-bit words of a DLTensor. TVM cannot lower a cast of a pointer to an integer.
-_DATA, _BYTE_OFFSET = 0, 5
 
 
 def is_asked_for() -> bool:
@@ -117,14 +116,10 @@ def _keying(func: relax.Function, keyed: Sequence[Any], builder: relax.BlockBuil
 def _digest(count: int) -> tirx.PrimFunc:
     """A host function from so many tensors to a 64-bit hash of where they start."""
     tensors = [tirx.Var(f"tensor{at}", "handle") for at in range(count)]
-    steps, state = [], tirx.const(0, "uint64")
+    code, state = HostCode(), tirx.const(0, "uint64")
     for tensor in tensors:
-        words = tirx.decl_buffer([_BYTE_OFFSET + 1], "uint64", data_alignment=8, layout=None)
-        steps.append(tirx.DeclBuffer(words, data=tensor))
-        start = words[_DATA] + words[_BYTE_OFFSET]
-        mixed = (state ^ start) * tirx.const(0x2545F4914F6CDD1D, "uint64")
-        steps.append(tirx.Bind(product := tirx.Var("product", "uint64"), mixed))
+        words = code.words(tensor)
+        start = (words[DATA] + words[BYTE_OFFSET]).astype("uint64")
+        product = code.bind("product", (state ^ start) * tirx.const(0x2545F4914F6CDD1D, "uint64"))
         state = product ^ (product >> tirx.const(32, "uint64"))
-    body = tirx.SeqStmt([*steps, tirx.Return(state.astype("int64"))])
-    func = tirx.PrimFunc(tensors, body, tvm.ir.PrimType("int64"))
-    return func.with_attrs({"tirx.is_host_func": True, "tirx.is_scheduled": True, "s_tir": True})
+    return code.function(tensors, state.astype("int64"))

@@ -57,6 +57,13 @@ def with_bindings(func: Any, bindings: Sequence[relax.Binding], result: Any) -> 
     return relax.Function(func.params, body, func.ret_ty, func.is_pure, func.attrs, func.span)
 
 
+def fits_a_graph(var: Any, func: relax.Function) -> bool:
+    """Whether a buffer of its shape can be one of a graph of `func`."""
+    if not isinstance(var.ty, relax.TensorType) or not isinstance(var.ty.shape, relax.ShapeExpr):
+        return False
+    return _symbols(var.ty) <= {*map(str, func.attrs.get(_CAPTURED_SIZES, ()))}
+
+
 def _is_public_and_updates(func: Any) -> bool:
     calls = calls_in(func) if isinstance(func, relax.Function) else []
     updates = any(getattr(call.op, "name", "") == "relax.call_tir_inplace" for call in calls)
@@ -98,16 +105,8 @@ class _Staging:
         staged_func = with_bindings(func, self._bindings, result).with_attr(KEYED_ATTRIBUTE, keyed)
         return relax.analysis.remove_all_unused(self._builder.normalize(staged_func))
 
-    def _stays_put(self, var: Any) -> bool:
-        """Whether a buffer of its shape can be a graph's."""
-        if not isinstance(var.ty, relax.TensorType) or not isinstance(
-            var.ty.shape, relax.ShapeExpr
-        ):
-            return False
-        return _symbols(var.ty) <= {*map(str, self._func.attrs.get(_CAPTURED_SIZES, ()))}
-
     def _is_small(self, var: Any) -> bool:
-        if not self._stays_put(var):
+        if not fits_a_graph(var, self._func):
             return False
         count = math.prod(getattr(extent, "value", 1) for extent in var.ty.shape.values)
         return bool(count * tvm.DataType(str(var.ty.dtype)).itemsize <= _MOST_COPIED_BYTES)
@@ -116,7 +115,7 @@ class _Staging:
         source: Any = self._values.get(var)
         while op_name(source) == "reshape":
             source = self._values.get(source.args[0])
-        return op_name(source) == "builtin.alloc_tensor" and self._stays_put(var)
+        return op_name(source) == "builtin.alloc_tensor" and fits_a_graph(var, self._func)
 
     def _spelled_out(self, expr: Any) -> Any:
         if isinstance(value := self._values.get(expr, expr), relax.Tuple):

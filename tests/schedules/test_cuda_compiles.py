@@ -92,6 +92,10 @@ def one_graph_of_each_kind():
     def gated_pair(x, gate, up):
         return op.nn.silu(op.matmul(x, gate)) * op.matmul(x, up)
 
+    def with_tails(x, weight, table, ids):
+        y = bind(op.matmul(x, weight) + op.take(table, ids, axis=0))
+        return op.nn.softmax(y), op.nn.softmax(op.reshape(y, (40, 4, -1)))
+
     def orderings(x, level, row):
         drawn = op.multinomial_from_uniform(op.astype(x, "float32"), level, row)
         return op.argsort(x), op.sort(x, 0), op.topk(x, 50), op.cumsum(x, 1), drawn
@@ -110,6 +114,7 @@ def one_graph_of_each_kind():
         *(case.module() for case in collectives),
         *fp8_graphs("float8_e4m3fn"),
         module(gated_pair, *[((2048, 2048), "float16")] * 3),
+        module(with_tails, *[((n, 512), "float16") for n in (40, 512, 9)], ((40,), "int32")),
         module(op.matmul, x, ((16, 40), "float32")),  # In TF32.
         module(lambda a, b: op.matmul(a, b, "int32"), ((70, 64), "int8"), ((64, 67), "int8")),
         module(op.matmul, ((3, 4096), "float16"), ((4096, 64), "float16")),
@@ -141,7 +146,7 @@ def test_every_kind_of_kernel_assembles(arch, compile_cuda):
     assert {Path(header).stem for header in {*HEADERS} - used} == {
         "sm_90a": {"ampere"},
         "sm_120": on_hopper,
-    }.get(arch, {*on_hopper, "dependent_launch", "cluster_team"})
+    }.get(arch, {*on_hopper, "cluster_team"})
 
 
 def test_each_header_includes_what_it_uses(compile_cuda):

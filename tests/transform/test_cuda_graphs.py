@@ -3,59 +3,22 @@
 import numpy as np
 import pytest
 import tvm
-import tvm_ffi
+from support.cuda_graphs import with_graphs
 from support.graphs import bind, uniform
 from support.updates import put, updating
 from tvm import relax
 from tvm.relax import op
 
-from relax_fuse import emulator, get_pipeline
+from relax_fuse import get_pipeline
 from relax_fuse.errors import UsageError
 from relax_fuse.target.options import resolve_target
 
 TARGET = resolve_target(None)
-RUNTIME = "vm.builtin.cuda_graph."
-
-
-class Graphs:
-    """Stands in for TVM's CUDA graph builtins. As they do, a replay keeps the first tensors."""
-
-    def __init__(self):
-        self.captured, self.storage, self.runs = {}, {}, 0
-        self._invoke = tvm.get_global_func("vm.builtin.invoke_closure")
-
-    def run_or_capture(self, vm, function, arguments, index, key=()):
-        self.runs += 1
-        return self._invoke(vm, function, *self.captured.setdefault((index, *key), arguments))
-
-    def get_cached_alloc(self, vm, function, index):
-        if index not in self.storage:
-            self.storage[index] = self._invoke(vm, function)
-        return self.storage[index]
-
-    def install(self, mod):
-        def renamed(function):
-            if not (name := str(function.global_symbol)).startswith(RUNTIME):
-                return function
-            method = getattr(self, name.removeprefix(RUNTIME))
-            tvm_ffi.register_global_func(name := f"tests.{name}", method, override=True)
-            return relax.ExternFunc(name)
-
-        for var, func in mod.functions_items():
-            if isinstance(func, relax.Function):
-                mod[var] = tvm_ffi.structural_map(func, (relax.ExternFunc, renamed))
-        return mod
 
 
 def compiled(mod, device):
     """Its `main`, how to make a tensor for that, and on the emulator what it captures."""
-    lowered = get_pipeline(TARGET, cuda_graph=True)(mod)
-    if device == "emulator":
-        graphs, memory = Graphs(), tvm.cpu()
-        vm = emulator.build(graphs.install(lowered), TARGET).vm
-    else:
-        graphs, memory = None, tvm.cuda(0)
-        vm = relax.VirtualMachine(relax.build(lowered, TARGET, relax_pipeline=None), memory)
+    vm, memory, graphs = with_graphs(mod, TARGET, device)
     return vm["main"], lambda array: tvm.runtime.tensor(array, memory), graphs
 
 

@@ -3,7 +3,15 @@
 import numpy as np
 import pytest
 import tvm_ffi
-from support.paged_cache import SCALE, Session, builtin, cached_attention, machine, without_spares
+from support.paged_cache import (
+    LLAMA3,
+    Compared,
+    Session,
+    builtin,
+    cached_attention,
+    machine,
+    without_spares,
+)
 from support.targets import target_for
 from tvm import relax, tirx
 
@@ -12,48 +20,6 @@ from relax_fuse.target.options import resolve_target
 
 TARGET = resolve_target(None)
 SERVED = {"batch_prefill_ragged_kv", "batch_prefill_paged_kv", "batch_decode_paged_kv"}
-LLAMA3 = {
-    "rope_type": "llama3",
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 8192,
-}
-
-
-class Compared:
-    """Holds each step of a session against attention in float64 over the sequence's history."""
-
-    def __init__(self, built, heads=4, kv_heads=2, depth=64, dtype="float16", window=None):
-        self.session, self.history = Session(*built), {}
-        self.heads, self.shape, self.dtype = heads, (heads + 2 * kv_heads, depth), dtype
-        self.window, self.random = window, np.random.default_rng(0)
-
-    def fork(self, parent, child, length):
-        self.session.fork_sequence(parent, child, length)
-        self.history[child] = self.history[parent][:length]
-
-    def step(self, gains, poisoned=()):
-        tokens = {}
-        for sequence, gain in gains.items():
-            if sequence not in self.history:
-                self.session.add_sequence(sequence)
-            new = self.random.standard_normal((gain, *self.shape)).astype(self.dtype)
-            tokens[sequence] = new = np.full_like(new, np.nan) if sequence in poisoned else new
-            self.history[sequence] = np.concatenate([self.history.get(sequence, new[:0]), new])
-        # The weights are rounded, then each part of the result, and then their merge.
-        tolerance = 4e-3 if self.dtype == "float16" else 3e-2
-        for sequence, result in self.session.attend(tokens).items():
-            expected = self._attention(self.history[sequence].astype("float64"), gains[sequence])
-            np.testing.assert_allclose(result.astype("float64"), expected, atol=tolerance)
-
-    def _attention(self, qkv, gain):
-        q, (k, v) = qkv[-gain:, : self.heads], np.split(qkv[:, self.heads :], 2, axis=1)
-        k, v = (x.repeat(self.heads // x.shape[1], axis=1) for x in (k, v))
-        age = np.arange(len(qkv) - gain, len(qkv))[:, None] - np.arange(len(qkv))
-        is_seen = (age >= 0) & (age < (self.window or len(qkv)))
-        weights = np.where(is_seen, np.exp(np.einsum("qhd,khd->hqk", q, k) * SCALE), 0)
-        return np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), v)
 
 
 def served(report):
@@ -164,13 +130,31 @@ def test_a_layer_with_a_sliding_window(device):
     model = Compared(machine(mod, TARGET, device, sm_count=6), window=40)
     for gains in ({0: 35, 1: 9}, {0: 30, 1: 2}, {0: 1, 1: 1}, {0: 37}, {0: 1}):
         model.step(gains)
+    # TVM's own kernels get all of these wrong: a chunk longer than the window, and shared prefixes.
+    model.step({2: 200, 1: 50})
+    for parent, child, length in ((2, 3, 200), (2, 4, 170), (1, 5, 16), (1, 6, 35)):
+        model.fork(parent, child, length)
+    model.step(dict.fromkeys(range(7), 1))
+    model.step({2: 3, 3: 45, 4: 9, 5: 60, 6: 2})
+    for child in range(7, 41):
+        model.fork(0, child, 64 + child % 3)
+    model.step(dict.fromkeys(range(7, 41), 1))
 
 
 @pytest.mark.slow
-def test_a_sliding_sequence_with_a_sink_agrees_with_tvms_own_kernels(device):
-    mod, results = without_spares(cached_attention(TARGET, support_sliding_window=1), ["tree"]), []
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"support_sliding_window": 1},
+        # The runtime then rotates keys as it attends, whatever mode was asked for.
+        {"support_sliding_window": 1, "rope_mode": 1},
+        {"support_sliding_window": lambda batch: batch % 2, "rope_mode": 1},
+    ],
+)
+def test_a_sliding_sequence_with_a_sink_agrees_with_tvms_own_kernels(device, changes):
+    mod, results = without_spares(cached_attention(TARGET, **changes), ["tree"]), []
     for fuse in (True, False):
-        session = Session(*machine(mod, TARGET, device, fuse=fuse))
+        session = Session(*machine(mod, TARGET, device, fuse=fuse), batch=9)
         random = np.random.default_rng(0)
         session.add_sequence(0)
         builtin("attention_kv_cache_enable_sliding_window_for_seq")(session.cache, 0, 30, 4)

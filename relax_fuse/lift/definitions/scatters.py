@@ -8,6 +8,7 @@ atomic.
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from relax_fuse.ir import dtypes
 from relax_fuse.ir.index import ONE, ZERO, Index, Var, as_index, product, ravel, unravel
@@ -192,7 +193,21 @@ def _take_backward(call: Definition) -> None:
     )
 
 
+def _append_to_pages(call: Definition) -> None:
+    """The pages, with each sequence's key and value in its slot. No two have the same slot."""
+    pages, slots, new = call.args
+
+    def destination(at: Indices) -> Indices:
+        slot = lookup(load(slots, at[:1]), pages.shape[0] * pages.shape[3], FALSE)
+        return slot // pages.shape[3], at[1], at[2], slot % pages.shape[3]
+
+    scatter(call, "update", new.shape[:3], destination, lambda at: load(new, at), indexed=4)
+    if update := call.stages[-1].update:
+        call.returned_as(replace(update, may_collide=False))
+
+
 SCATTERS = {
+    "kv_cache.append": _append_to_pages,
     "scatter_elements": _scatter_elements,
     "scatter_nd": _scatter_nd,
     "index_put": _index_put,

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from relax_fuse.ir.conditions import all_of
 from relax_fuse.ir.index import ZERO, Axis, Index, Role, Symbol, as_index
 from relax_fuse.ir.stage import SourceOp
 from relax_fuse.ir.value import (
@@ -29,17 +30,24 @@ from relax_fuse.kinds.pointwise import PointwiseKernel
 from .passes import Heads, Keys, element, entry, position
 from .tiles import Tiles
 
+#: A start from which no query is too far.
+_LATEST = 1 << 30
 
-def ragged_prefill(arguments: Sequence[Any], source: SourceOp) -> list[Kernel]:
-    """Each sequence's queries attend to its new keys, which are packed as they are."""
-    q, q_indptr, k, v, kv_indptr, _, _, output, lse, causal, *_, scale = arguments
+
+def ragged_prefill(arguments: Sequence[Any], source: SourceOp, window: int = 0) -> list[Kernel]:
+    """Each sequence's queries attend to its new keys, which are packed as they are.
+
+    With a `window`, the argument after `causal` says whether this layer has it.
+    """
+    q, q_indptr, k, v, kv_indptr, _, _, output, lse, causal, has_window, *_, scale = arguments
     heads = Heads(q, output, lse, k.shape[1], scale)
     tiles = Tiles(q_indptr, heads)
     first, end = (entry(kv_indptr, tiles.sequence + step) for step in (0, 1))
 
     def is_visible(key: Index) -> Value:
         is_own = op("logical_and", tiles.is_from(key, first), tiles.is_before(key, end))
-        return op("logical_and", is_own, tiles.is_causal(key, end, _is_set(causal)))
+        is_near = tiles.is_in_window(key, first, window, _is_set(has_window)) if window else TRUE
+        return all_of([is_own, tiles.is_causal(key, end, _is_set(causal)), is_near])
 
     def read(which: int, key: Index, head: Index, feature: Index) -> Value:
         return element((k, v)[which], key, head, feature)
@@ -50,16 +58,26 @@ def ragged_prefill(arguments: Sequence[Any], source: SourceOp) -> list[Kernel]:
 def paged_prefill(arguments: Sequence[Any], source: SourceOp, window: int = 0) -> list[Kernel]:
     """Each sequence's queries attend to the keys in its pages.
 
-    With a `window`, `causal` says that those precede the queries, and that the window hides some.
+    With a `window`, the argument after `causal` says whether these are the pages of the first
+    level, whose keys start at the position in `starts`. A later level's end at the queries.
     """
-    q, q_indptr, pages, indptr, table, lengths, _, _, output, lse, causal, *_, scale = arguments
+    q, q_indptr, pages, indptr, table, lengths, starts, positions, *rest = arguments
+    output, lse, causal, is_first, *_, scale = rest
     heads = Heads(q, output, lse, pages.shape[2], scale)
     tiles = Tiles(q_indptr, heads)
     paged = _Paged(pages, indptr, table, lengths, tiles.sequence)
 
     def is_visible(key: Index) -> Value:
         if window:
-            is_near = tiles.is_in_window(key, paged.length, window, _is_set(causal))
+            is_later = op("logical_and", _is_set(causal), op("logical_not", _is_set(is_first)))
+            start = op(
+                "select", _is_set(is_first), entry(starts, tiles.sequence), const(_LATEST, "int64")
+            )
+            is_near = op(
+                "logical_and",
+                tiles.is_in_window(key, paged.length, window, is_later),
+                _is_within(window, key, tiles.kept(start), load(positions, [tiles.token])),
+            )
         else:
             is_near = tiles.is_causal(key, paged.length, _is_set(causal))
         return op("logical_and", tiles.is_before(key, paged.length), is_near)
@@ -70,18 +88,20 @@ def paged_prefill(arguments: Sequence[Any], source: SourceOp, window: int = 0) -
     return tiles.kernels(Keys(paged.capacity, read, is_visible), source)
 
 
-def paged_decode(arguments: Sequence[Any], source: SourceOp) -> list[Kernel]:
-    """Each sequence's one query attends to all the keys in its pages."""
-    q, pages, indptr, table, lengths, _, _, output, lse, *_, scale = arguments
+def paged_decode(arguments: Sequence[Any], source: SourceOp, window: int = 0) -> list[Kernel]:
+    """Each sequence's one query attends to the keys in its pages, as far back as any `window`."""
+    q, pages, indptr, table, lengths, starts, positions, output, lse, *_, scale = arguments
     heads = Heads(q, output, lse, pages.shape[2], scale)
     batch = heads.batch_axis(q.shape[0])
     sequence = batch // heads.of_keys
     paged = _Paged(pages, indptr, table, lengths, sequence)
-    keys = Keys(
-        paged.capacity,
-        lambda *at: paged.read(paged.layout, *at),
-        lambda key: op("lt", position(key), cast(paged.length, "int32")),
-    )
+
+    def is_visible(key: Index) -> Value:
+        start, query = (load(x, [sequence]) for x in (starts, positions))
+        is_near = _is_within(window, key, start, query) if window else TRUE
+        return op("logical_and", op("lt", position(key), cast(paged.length, "int32")), is_near)
+
+    keys = Keys(paged.capacity, lambda *at: paged.read(paged.layout, *at), is_visible)
     return [heads.attend(batch, heads.row_axis(1), sequence, TRUE, keys, source)]
 
 
@@ -109,6 +129,11 @@ def merge(arguments: Sequence[Any], source: SourceOp) -> list[Kernel]:
     own, other, peak = weights(row)
     total = Store(new_lse, row, op("add", op("log2", op("add", own, other)), peak))
     return [PointwiseKernel((axis,), (x,), (source,)) for axis, x in ((at, mixed), (row, total))]
+
+
+def _is_within(window: int, key: Index, start: Value, query: Value) -> Value:
+    """Whether the key so far past the position `start` is in the window of that of `query`."""
+    return op("lt", op("sub", op("sub", query, start), const(window, "int32")), position(key))
 
 
 def _is_set(flag: Symbol) -> Value:

@@ -69,11 +69,14 @@ class Tiles:
         edge = op("select", applies, edge, _integer(-_ROWS))
         return op("lt", self.kept(edge), position(key - self._row))
 
+    @property
+    def token(self) -> Index:
+        """A row's query."""
+        return lookup(op("add", self.kept(self._first), position(self._row)), self._tokens)
+
     def kernels(self, keys: Keys, source: SourceOp) -> list[Kernel]:
-        row = position(self._row)
-        token = lookup(op("add", self.kept(self._first), row), self._tokens)
-        is_real = op("lt", row, self.kept(self._left))
-        attention = self._heads.attend(self._batch, self._row, token, is_real, keys, source)
+        is_real = op("lt", position(self._row), self.kept(self._left))
+        attention = self._heads.attend(self._batch, self._row, self.token, is_real, keys, source)
         stores = (Store(x, self._tile, cast(value, x.dtype)) for value, x in self._columns.items())
         return [RowKernel((self._tile,), tuple(stores), (source,)), attention]
 

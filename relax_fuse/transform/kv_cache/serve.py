@@ -30,15 +30,30 @@ from relax_fuse.schedules.attention import widest_head
 from relax_fuse.schedules.dispatch import schedule_together
 from relax_fuse.target.options import Options, make_options, resolve_target
 
-_CREATE = "vm.builtin.paged_attention_kv_cache_create"
-# Places among its arguments; see TVM's paged_kv_cache.cc.
-_CONFIG, _HEADS, _WIDTH, _KINDS, _ROPE_MODE, _MERGES = 0, 2, 5, 6, 8, 23
-_RAGGED, _PREFILL, _DECODE, _SLIDING_PREFILL, _SLIDING_DECODE = range(15, 20)
-_ROPE_INLINE, _SLIDING_LAYER, _DEFAULT_WINDOW = 2, 3, 1024
-#: Each attention function ends with rotary_mode, rope_scale, rope_theta and sm_scale.
-_ROTARY_MODE = -4
-#: With no more tokens, sequences or pages in use than this, masks need only 32 bits.
-_MOST_IN_A_STEP, _PAGES_RANK = 1 << 24, 5
+from .creation import (
+    DECODE,
+    HEADS,
+    MERGES,
+    MOST_IN_A_STEP,
+    PREFILL,
+    RAGGED,
+    ROTARY_MODE,
+    SLIDING_DECODE,
+    SLIDING_PREFILL,
+    WIDTH,
+    arguments_of,
+    builders,
+    function_at,
+    is_same_function,
+    may_slide,
+    own_caches,
+    rotates_inline,
+    window_of,
+    windows_of,
+)
+from .windows import told_of_level, told_of_window, with_marked_scales
+
+_PAGES_RANK = 5
 _FOREIGN = "it is not the function that TVM builds for these heads"
 
 
@@ -54,6 +69,8 @@ class _Role:
     stock: tirx.PrimFunc
     #: The parameters that it reads and then writes.
     updated: tuple[int, ...] = ()
+    #: Gives the generated function the flag that its contract takes, if it takes one.
+    tell: Callable[[tirx.PrimFunc], tirx.PrimFunc] = lambda func: func
 
 
 def ServeKVCache(target: Target | str, *, fuse: bool = True, **options: Any) -> Pass:
@@ -66,25 +83,24 @@ def ServeKVCache(target: Target | str, *, fuse: bool = True, **options: Any) -> 
     @repeatable()
     def transform(mod: tvm.IRModule, _: Any) -> tvm.IRModule:
         graphs = {var: f for var, f in mod.functions_items() if isinstance(f, relax.Function)}
-        creators = [var for var, func in graphs.items() if any(map(_arguments, calls_in(func)))]
+        creators = [var for var, func in graphs.items() if any(map(arguments_of, calls_in(func)))]
         if not creators:
             return mod
-        builder = relax.BlockBuilder(mod)
+        builder = relax.BlockBuilder(mod := relax.transform.ToNonDataflow()(mod))
         for var in creators:
             server = _Server(mod, builder, resolved, settings, fuse)
             builder.update_func(var, server.serve(mod[var]))
+        if fuse and any(windows := max(map(windows_of, own_caches(mod)), default=[])):
+            for var in graphs.keys() - creators:
+                builder.update_func(var, with_marked_scales(mod[var], windows))
         # A public function that has been replaced stays, for whoever calls it by name.
-        return relax.transform.DeadCodeElimination()(builder.get())
+        tidy = [
+            relax.transform.ConvertToDataflow(min_size=1),
+            relax.transform.DeadCodeElimination(),
+        ]
+        return tvm.transform.Sequential(tidy)(relax.transform.Normalize()(builder.get()))
 
     return tvm.transform.module_pass(transform, opt_level=0, name="relax_fuse.ServeKVCache")
-
-
-def _arguments(call: relax.Call) -> list[Any]:
-    """Those of a call that creates a cache; none for any other."""
-    is_pure = getattr(call.op, "name", None) == "relax.call_pure_packed"
-    callee, *arguments = call.args if is_pure else [call.op, *call.args]
-    creates = isinstance(callee, relax.ExternFunc) and callee.global_symbol == _CREATE
-    return arguments if creates and len(arguments) > _MERGES else []
 
 
 @dataclass
@@ -100,23 +116,31 @@ class _Server:
         func = tvm_ffi.structural_map(func, (relax.Call, self._rewritten))
         return func.with_attr(DECLINED_ATTRIBUTE, self._declined)
 
-    def _rewritten(self, call: relax.Call) -> relax.Call:
-        if not (arguments := _arguments(call)):
+    def _rewritten(self, call: relax.Call) -> relax.Expr:
+        if not (arguments := arguments_of(call)):
             return call
-        places = [_RAGGED, _PREFILL, _DECODE, _MERGES]
-        places += [_SLIDING_PREFILL, _SLIDING_DECODE] * _may_slide(arguments)
-        for place in places if self.fuse else [_MERGES]:
-            fields = list(getattr(arguments[place], "fields", ()))
-            at = int(place != _MERGES)  # The others follow the name of their backend.
-            if len(fields) <= at or not isinstance(given := fields[at], tvm.ir.GlobalVar):
-                continue  # It is absent, or a library's.
+        if isinstance(is_inline := rotates_inline(arguments), bool) or not self.fuse:
+            return self._served(call, is_inline is True)
+        return relax.If(is_inline, self._served(call, True), self._served(call, False))
+
+    def _served(self, call: relax.Call, is_inline: bool) -> relax.Call:
+        arguments, places = arguments_of(call), [RAGGED, PREFILL, DECODE, MERGES]
+        places += [SLIDING_PREFILL, SLIDING_DECODE] * may_slide(arguments)
+        for place in places if self.fuse else [MERGES]:
+            if (given := function_at(arguments, place)) is None:
+                continue
             try:
+                if is_inline and place != MERGES:
+                    raise _Left("it may have to rotate each key as it attends")
                 func = self._replacement(given, place, arguments)
             except _Left as reason:
                 self._declined.append([f"the cache keeps it, as {reason}", given.name_hint])
             else:
-                fields[at] = self.builder.add_func(func, f"fused_{given.name_hint}")
-                arguments[place] = relax.Tuple(fields)
+                new = self.builder.add_func(func, f"fused_{given.name_hint}")
+                fields = (
+                    new if field.same_as(given) else field for field in arguments[place].fields
+                )
+                arguments[place] = relax.Tuple(list(fields))
         arguments[:0] = call.args[: len(call.args) - len(arguments)]
         return tvm.ir.Call(call.op, arguments, ty_args=call.ty_args, ret_ty=call.ty)
 
@@ -124,78 +148,60 @@ class _Server:
         given = self.mod[var]
         buffers = [x for x in getattr(given, "params", ()) if tirx.is_buffer_var(x)]
         floats = [x for x in buffers if str(x.dtype) in dtypes.FLOATS]
-        if place == _MERGES:
+        if place == MERGES:
             role = self._merge(floats, arguments)
         else:
             role, given = self._attention(floats, place, arguments), _unrotated(given)
-        stock = role.stock if place == _MERGES else _unrotated(role.stock)
-        if not tvm_ffi.structural_equal(*(tirx.PrimFunc(f.params, f.body) for f in (given, stock))):
+        stock = role.stock if place == MERGES else _unrotated(role.stock)
+        if not is_same_function(given, stock):
             raise _Left(_FOREIGN)
-        return _generate(role, SourceOp(0, var.name_hint, ""), self.options)
+        return role.tell(_generate(role, SourceOp(0, var.name_hint, ""), self.options))
 
     def _merge(self, floats: list[Any], arguments: list[Any]) -> _Role:
-        heads, width = (getattr(arguments[at], "value", 0) for at in (_HEADS, _WIDTH))
+        heads, width = (getattr(arguments[at], "value", 0) for at in (HEADS, WIDTH))
         if not (floats and heads and width):
             raise _Left(_FOREIGN)
-        stock = _builders()._merge_state_inplace(heads, width, str(floats[0].dtype), self.target)
+        stock = builders()._merge_state_inplace(heads, width, str(floats[0].dtype), self.target)
         return _Role("pointwise", contracts.merge, stock, updated=(0, 1))
 
     def _attention(self, floats: list[Any], place: int, arguments: list[Any]) -> _Role:
-        if getattr(arguments[_ROPE_MODE], "value", _ROPE_INLINE) == _ROPE_INLINE:
-            raise _Left("it may have to rotate each key as it attends")
         sizes = [[getattr(n, "value", 0) for n in x.shape[1:]] for x in floats]
-        ranks = [2, 2, 2, 2, 1] if place == _RAGGED else [2, 4, 2, 1]
+        ranks = [2, 2, 2, 2, 1] if place == RAGGED else [2, 4, 2, 1]
         if list(map(len, sizes)) != ranks or not all(map(all, sizes)):
             raise _Left(_FOREIGN)
         (heads, depth), (_, width), dtype = sizes[0], sizes[-2], str(floats[0].dtype)
-        shared = sizes[1][0 if place == _RAGGED else 1]
+        shared = sizes[1][0 if place == RAGGED else 1]
         if dtype not in dtypes.HALVES or max(depth, width) > widest_head(self.options.hardware):
             raise _Left(f"heads of {max(depth, width)} {dtype} get no tensor cores on this GPU")
         if heads % shared:
             raise _Left(f"{heads} query heads cannot share {shared} heads of keys evenly")
-        if place == _RAGGED:
-            build = _builders()._attention_prefill_ragged
+        # With such layers, the runtime lets no sequence slide.
+        layers_window = max(windows_of(arguments), default=0)
+        if place == RAGGED:
+            build = builders()._attention_prefill_ragged
             stock = build(shared, heads, depth, width, dtype, {}, self.target)
-            return _Role("attention", contracts.ragged_prefill, stock)
-        slides = place in (_SLIDING_PREFILL, _SLIDING_DECODE)
+            role = _Role(
+                "attention", partial(contracts.ragged_prefill, window=layers_window), stock
+            )
+            return replace(role, tell=told_of_window) if layers_window else role
+        slides = place in (SLIDING_PREFILL, SLIDING_DECODE)
         common: Any = shared, heads, depth, dtype, slides, {}, self.target, sizes[1][2]
-        if place in (_DECODE, _SLIDING_DECODE):
-            stock = _builders()._attention_decode(*common)
-            return _Role("attention", contracts.paged_decode, stock)
-        if (window := _window(arguments) if slides else 0) is None:
+        if place in (DECODE, SLIDING_DECODE):
+            stock = builders()._attention_decode(*common)
+            contract = partial(contracts.paged_decode, window=layers_window * slides)
+            return _Role("attention", contract, stock)
+        if (window := window_of(arguments) if slides else 0) is None:
             raise _Left("the size of its window is not known")
-        stock = _builders()._attention_prefill(*common, window)
-        return _Role("attention", partial(contracts.paged_prefill, window=window), stock)
-
-
-def _builders() -> Any:
-    """Only a module with a cache waits for this import."""
-    from tvm.relax.frontend.nn.llm import kv_cache
-
-    return kv_cache
-
-
-def _known(shape: Any) -> list[int | None] | None:
-    values = getattr(shape.ty, "values", None)
-    return None if values is None else [getattr(value, "value", None) for value in values]
-
-
-def _may_slide(arguments: list[Any]) -> bool:
-    """Otherwise the cache never calls its functions for sliding windows."""
-    config, kinds = _known(arguments[_CONFIG]), _known(arguments[_KINDS])
-    if config is None or kinds is None:
-        return True
-    return config[4:5] != [0] or not {_SLIDING_LAYER, None}.isdisjoint(kinds)
-
-
-def _window(arguments: list[Any]) -> int | None:
-    config = _known(arguments[_CONFIG])
-    return None if config is None else [*config[5:], _DEFAULT_WINDOW][0]
+        stock = builders()._attention_prefill(*common, window)
+        role = _Role(
+            "attention", partial(contracts.paged_prefill, window=layers_window * slides), stock
+        )
+        return replace(role, tell=told_of_level) if layers_window and slides else role
 
 
 def _unrotated(func: tirx.PrimFunc) -> tirx.PrimFunc:
     """As it is when it rotates nothing, which leaves out how the model scales its frequencies."""
-    mode = func.params[_ROTARY_MODE]
+    mode = func.params[ROTARY_MODE]
 
     def choose(call: tvm.ir.Call) -> Any:
         if not getattr(call.op, "name", "").endswith(".if_then_else"):
@@ -211,7 +217,7 @@ def _generate(role: _Role, source: SourceOp, options: Options) -> tirx.PrimFunc:
     symbols, params = Symbols(), role.stock.params
     shapes = [x.shape for x in params if tirx.is_buffer_var(x) and len(x.shape) != _PAGES_RANK]
     counts = list(dict.fromkeys(collect(tirx.Var, shapes))) if role.kind == "attention" else []
-    symbols.names |= {x: Symbol(x, is_extent=True, most=_MOST_IN_A_STEP) for x in counts}
+    symbols.names |= {x: Symbol(x, is_extent=True, most=MOST_IN_A_STEP) for x in counts}
     tensors = {}
     for param in filter(tirx.is_buffer_var, params):
         shape, dtype = symbols.shape(param.shape), str(param.dtype)
@@ -223,7 +229,7 @@ def _generate(role: _Role, source: SourceOp, options: Options) -> tirx.PrimFunc:
     names = {tensor: param for param, tensor in tensors.items()} | updated
     scheduled = schedule_together(role.kind, role.contract(arguments, source), names, options)
     func = prim_func(scheduled, params, names)
-    message = f"{source.name} takes at most {_MOST_IN_A_STEP:,} tokens, sequences or pages at once"
-    limits = [refusing(count <= _MOST_IN_A_STEP, message) for count in counts]
+    message = f"{source.name} takes at most {MOST_IN_A_STEP:,} tokens, sequences or pages at once"
+    limits = [refusing(count <= MOST_IN_A_STEP, message) for count in counts]
     attrs = {OPS_ATTRIBUTE: [source.name], "s_tir": True}
     return func.with_body(sequence([*limits, func.body])).with_attrs(attrs)

@@ -1,0 +1,1 @@
+"""The passes for modules that use TVM's `PagedKVCache`."""
