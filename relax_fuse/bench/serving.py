@@ -47,11 +47,12 @@ def measure_served(
 
 @functools.lru_cache(maxsize=2)
 def _compiled(sizes: Decoder, name: str, target: str) -> tuple[relax.VirtualMachine, list[Any]]:
-    """The rows of one model follow one another, and share its build."""
+    """With CUDA graphs. The rows of one model follow one another, and share its build."""
     gpu = tvm.target.Target(target)
     gpu, pipeline = (gpu, get_pipeline(gpu)) if name == OURS else stock_pipeline(gpu)
     mod, parameters = paged_llama(sizes, gpu)
-    executable = tvm.compile(mod, gpu, relax_pipeline=pipeline)
+    with tvm.transform.PassContext(config={"relax.backend.use_cuda_graph": True}):
+        executable = tvm.compile(mod, gpu, relax_pipeline=pipeline)
     return relax.VirtualMachine(executable, tvm.cuda()), parameters
 
 

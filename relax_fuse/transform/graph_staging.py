@@ -30,9 +30,9 @@ def StageForGraphs(rewrite_calls: Pass) -> Pass:
     """Runs `rewrite_calls`, which gives each result its allocation, and then adds the copies."""
 
     def transform(mod: tvm.IRModule, _: Any) -> tvm.IRModule:
-        writes, states = Writes(mod), {}
+        writes, states = Writes(_all_private(mod)), {}
         for var, func in mod.functions_items():
-            if _is_public_and_updates(func):
+            if _is_public_and_updates(func) and not has_effects(func):
                 states[var] = [
                     at for at, x in enumerate(func.params) if _is_data(x) and x in writes
                 ]
@@ -62,6 +62,24 @@ def fits_a_graph(var: Any, func: relax.Function) -> bool:
     if not isinstance(var.ty, relax.TensorType) or not isinstance(var.ty.shape, relax.ShapeExpr):
         return False
     return _symbols(var.ty) <= {*map(str, func.attrs.get(_CAPTURED_SIZES, ()))}
+
+
+def has_effects(func: relax.Function) -> bool:
+    """Whether it prints, asserts or makes another call that a replay would leave out.
+
+    It must still have its `call_dps_packed`s. TVM captures no call of a builtin.
+    """
+    return any(
+        relax.analysis.contains_impure_call(call)
+        and not str(getattr(call.op, "global_symbol", "")).startswith("vm.builtin.")
+        for call in calls_in(func)
+    )
+
+
+def _all_private(mod: tvm.IRModule) -> tvm.IRModule:
+    """Else an input that is only returned would count as written, as the caller may write to it."""
+    functions = {var: func.without_attr("global_symbol") for var, func in mod.functions_items()}
+    return tvm.IRModule(functions, mod.attrs, mod.global_infos)
 
 
 def _is_public_and_updates(func: Any) -> bool:

@@ -9,7 +9,7 @@ from support.updates import put, updating
 from tvm import relax
 from tvm.relax import op
 
-from relax_fuse import get_pipeline
+from relax_fuse import get_pipeline, with_updates
 from relax_fuse.errors import UsageError
 from relax_fuse.target.options import resolve_target
 
@@ -102,3 +102,23 @@ def test_a_function_may_make_nothing_but_its_state(device, also_returns_its_inpu
 def test_the_switch_is_true_or_false():
     with pytest.raises(UsageError, match="cuda_graph must be True or False"):
         get_pipeline(TARGET, cuda_graph="yes")
+
+
+def test_an_input_that_is_only_returned_is_no_state(device):
+    mod = updating(lambda total, x: relax.Tuple([op.add(total, x), x]), *[((8,), "float32")] * 2)
+    main, tensor, graphs = compiled(mod, device)
+    total, *inputs = (tensor(np.full(8, number, "float32")) for number in range(4))
+    assert all(main(total, x)[1].same_as(x) for x in inputs)
+    assert total.numpy().tolist() == [6] * 8
+    assert graphs is None or len(graphs.captured) == 1
+
+
+def test_an_assertion_on_an_input_stays_outside():
+    builder, ty = relax.BlockBuilder(), relax.TensorType([8], "float32")
+    params = total, is_fine = relax.Var("total", ty), relax.Var("ok", relax.TensorType([], "bool"))
+    with builder.function("main", list(params), pure=False):
+        builder.emit(op.assert_op(is_fine, format="not fine"))
+        builder.emit_func_output(op.exp(total))
+    mod = builder.get()
+    mod["main"] = with_updates(mod["main"], {0: 0})
+    assert "not fine" in get_pipeline(TARGET, cuda_graph=True)(mod)["main"].script()

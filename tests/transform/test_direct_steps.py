@@ -5,14 +5,15 @@ import pytest
 import tvm
 from support.cuda_graphs import with_graphs
 from support.paged_cache import LLAMA3, Compared, Session, cached_attention, machine, without_spares
-from tvm import relax
+from tvm import relax, tirx
 from tvm_ffi import Shape
 
-from relax_fuse import explain
+from relax_fuse import explain, get_pipeline
 from relax_fuse.bench.decoders import Decoder
-from relax_fuse.bench.paged_llama import paged_llama
+from relax_fuse.bench.paged_llama import paged_llama, with_a_graph_for_each_batch
 from relax_fuse.target.options import resolve_target
 from relax_fuse.transform.kv_cache.direct_steps import AddDirectSteps
+from relax_fuse.transform.kv_cache.eligibility import ATTEND
 
 TARGET = resolve_target(None)
 
@@ -170,3 +171,62 @@ def test_a_layer_is_five_kernels_and_the_merge(is_int4):
     for function in ("decode", "batch_decode"):
         kinds = [kernel.kind for kernel in report.of(f"{function}_in_one_graph").kernels]
         assert np.diff([at for at, x in enumerate(kinds) if x == "attention"]).tolist() == [5, 5]
+
+
+def attend(builder, cache, qkv, layer=0):
+    arguments = [cache, relax.prim_value(layer), relax.prim_value(0.2), qkv]
+    result = relax.TensorType([qkv.ty.shape[0], 4, 64], "float16")
+    return builder.emit(relax.call_dps_packed(ATTEND, arguments, result))
+
+
+def twice(builder, x, cache):
+    return attend(builder, cache, x), attend(builder, cache, builder.emit(relax.op.add(x, x)))
+
+
+def logged(builder, x, cache):
+    builder.emit(relax.op.print(x, format="{}"))
+    return attend(builder, cache, x)
+
+
+def recast(builder, x, cache):
+    return attend(
+        builder, cache, builder.match_cast(x, relax.TensorType([BATCH, 8, 64], "float16"))
+    )
+
+
+BATCH = tirx.Var("batch", "int64")
+STEPS = {
+    "nested": (
+        [1, 8, 64],
+        lambda b, x, cache: ((attend(b, cache, x), cache), x, relax.ShapeExpr([3])),
+    ),
+    "shapeless": (
+        None,
+        lambda b, x, cache: attend(b, cache, b.emit(relax.op.reshape(x, [1, 8, 64]))),
+    ),
+    "twice": ([1, 8, 64], twice),
+    "logged": ([1, 8, 64], logged),
+    "recast": (None, recast),
+}
+
+
+@pytest.mark.slow
+def test_steps_that_are_written_by_hand_compile_and_the_log_says_which_have_no_twin(caplog):
+    builder = relax.BlockBuilder(without_spares(cached_attention(TARGET)))
+    for name, (shape, body) in STEPS.items():
+        ty = relax.TensorType(shape, "float16", ndim=-1 if shape else 3 + (name == "shapeless"))
+        params = [relax.Var("x", ty), relax.Var("cache", relax.AnyType())]
+        with builder.function(name, params, pure=name != "logged"):
+            step = builder.emit_func_output(body(builder, *params))
+        builder.update_func(step, with_a_graph_for_each_batch(builder.get()[step], 8))
+    with caplog.at_level("INFO", "relax_fuse"):
+        lowered = get_pipeline(TARGET, cuda_graph=True)(builder.get())
+    names = {var.name_hint for var in lowered.functions}
+    assert {name for name in STEPS if f"{name}_in_one_graph" in names} == {"nested", "shapeless"}
+    for reason in (
+        "attended to twice",
+        "an impure call",
+        "capture_symbolic_vars",
+        "several tokens",
+    ):
+        assert reason in caplog.text

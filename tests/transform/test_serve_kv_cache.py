@@ -161,3 +161,24 @@ def test_a_sliding_sequence_with_a_sink_agrees_with_tvms_own_kernels(device, cha
         steps = (random.standard_normal((n, 8, 64)).astype("float16") for n in (25, 20, 1, 9, 1))
         results.append(np.concatenate([session.attend({0: qkv})[0] for qkv in steps]))
     np.testing.assert_allclose(*results, atol=4e-3)
+
+
+@pytest.mark.slow
+def test_each_cache_has_its_own_layers_windowed(device):
+    def with_layers(*kinds):
+        layers = {"attn_kind": list(kinds), "layer_partition": relax.ShapeExpr([0, 2])}
+        return without_spares(
+            cached_attention(TARGET, **layers, layer_sliding_window_size=8), ["tree"]
+        )
+
+    def windowing_the_first(kinds):
+        return relax.ShapeExpr([3, 0]) if [str(x) for x in kinds.values] == plain else kinds
+
+    mod, plain = with_layers("mha", "mha_sliding"), ["T.int64(0)", "T.int64(3)"]
+    other = relax.utils.copy_with_new_vars(mod["create_cache"]).with_attr("global_symbol", "other")
+    mod["other"] = tvm_ffi.structural_map(other, (relax.ShapeExpr, windowing_the_first))
+    vm, memory = machine(mod, TARGET, device)
+    Compared((vm, memory)).step({0: 20})
+    Compared(({"create_cache": vm["other"], "attend": vm["attend"]}, memory), window=8).step(
+        {0: 20}
+    )

@@ -45,7 +45,7 @@ def DispatchSteps() -> Pass:
 
 
 def _answerers(mod: tvm.IRModule, arguments: list[Any]) -> list[Any]:
-    """The functions that a question reaches. None unless all are ours, as a twin's kernels are."""
+    """The functions that a question reaches. Empty unless all are ours, as a twin's kernels are."""
     places = [creation.DECODE, creation.MERGES]
     places += [creation.SLIDING_DECODE] * any(creation.windows_of(arguments))
     given = [creation.function_at(arguments, place) for place in places]

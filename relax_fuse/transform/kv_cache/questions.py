@@ -95,6 +95,7 @@ def verdict(signature: int) -> tirx.PrimFunc:
 
     Every level must have answered. The runtime lays out the positions, a table of its own for each
     level, and then the first `indptr`, so where that lies says how many there are.
+    It also moves `queries` to `_NOWHERE`, for the questions that may follow.
     """
     code, rows = HostCode(), tirx.Var("rows", "int64")
     tensor, positions, queries = handles = _handles("record", "positions", "queries")

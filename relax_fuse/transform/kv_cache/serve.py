@@ -54,6 +54,7 @@ from .creation import (
 from .windows import told_of_level, told_of_window, with_marked_scales
 
 _PAGES_RANK = 5
+_ROTATES = "it must rotate each key as it attends"
 _FOREIGN = "it is not the function that TVM builds for these heads"
 
 
@@ -90,9 +91,9 @@ def ServeKVCache(target: Target | str, *, fuse: bool = True, **options: Any) -> 
         for var in creators:
             server = _Server(mod, builder, resolved, settings, fuse)
             builder.update_func(var, server.serve(mod[var]))
-        if fuse and any(windows := max(map(windows_of, own_caches(mod)), default=[])):
+        if fuse and any(any(windows_of(arguments)) for arguments in own_caches(mod)):
             for var in graphs.keys() - creators:
-                builder.update_func(var, with_marked_scales(mod[var], windows))
+                builder.update_func(var, with_marked_scales(mod[var]))
         # A public function that has been replaced stays, for whoever calls it by name.
         tidy = [
             relax.transform.ConvertToDataflow(min_size=1),
@@ -120,18 +121,20 @@ class _Server:
         if not (arguments := arguments_of(call)):
             return call
         if isinstance(is_inline := rotates_inline(arguments), bool) or not self.fuse:
-            return self._served(call, is_inline is True)
-        return relax.If(is_inline, self._served(call, True), self._served(call, False))
+            return self._served(call, _ROTATES * (is_inline is True))
+        kept = self._served(call, f"{_ROTATES}, if it is created with support_sliding_window")
+        return relax.If(is_inline, kept, self._served(call, ""))
 
-    def _served(self, call: relax.Call, is_inline: bool) -> relax.Call:
+    def _served(self, call: relax.Call, objection: str) -> relax.Call:
+        """With an `objection`, only the merge is replaced."""
         arguments, places = arguments_of(call), [RAGGED, PREFILL, DECODE, MERGES]
         places += [SLIDING_PREFILL, SLIDING_DECODE] * may_slide(arguments)
         for place in places if self.fuse else [MERGES]:
             if (given := function_at(arguments, place)) is None:
                 continue
             try:
-                if is_inline and place != MERGES:
-                    raise _Left("it may have to rotate each key as it attends")
+                if objection and place != MERGES:
+                    raise _Left(objection)
                 func = self._replacement(given, place, arguments)
             except _Left as reason:
                 self._declined.append([f"the cache keeps it, as {reason}", given.name_hint])
@@ -183,7 +186,11 @@ class _Server:
             role = _Role(
                 "attention", partial(contracts.ragged_prefill, window=layers_window), stock
             )
-            return replace(role, tell=told_of_window) if layers_window else role
+            return (
+                replace(role, tell=partial(told_of_window, windows=windows_of(arguments)))
+                if layers_window
+                else role
+            )
         slides = place in (SLIDING_PREFILL, SLIDING_DECODE)
         common: Any = shared, heads, depth, dtype, slides, {}, self.target, sizes[1][2]
         if place in (DECODE, SLIDING_DECODE):

@@ -23,11 +23,11 @@ _ATTENDING = [
     for name in ("attention_with_fused_qkv", "attention_with_shared_kv", "self_attention")
 ]
 #: A scale reaches the kernel as a float64. Rounding it to float32 drops these bits, and the mark.
-_SPARE_BITS, _MARK = (1 << 29) - 1, 0x5_11DE
+_SPARE_BITS, _MARK, _MOST_LAYERS = (1 << 29) - 1, 0x51DE_000, 1 << 12
 
 
-def with_marked_scales(func: relax.Function, windows: Sequence[int]) -> relax.Function:
-    """The scale of each layer with a window says so, in bits that no other kernel sees."""
+def with_marked_scales(func: relax.Function) -> relax.Function:
+    """Each scale names its layer, in bits that no other kernel sees."""
 
     def marked(call: relax.Call) -> relax.Call:
         if (
@@ -39,7 +39,7 @@ def with_marked_scales(func: relax.Function, windows: Sequence[int]) -> relax.Fu
         if not isinstance(layer, tirx.IntImm) or not isinstance(scale, tirx.FloatImm):
             return call
         bits = np.float64(np.float32(scale.value)).view("int64")
-        bits |= _MARK * any(windows[layer.value : layer.value + 1])
+        bits |= _MARK + layer.value % _MOST_LAYERS
         scale = tirx.FloatImm("float64", float(bits.view("float64")))
         arguments = [call.args[0], relax.Tuple([cache, layer, scale, *rest])]
         return tvm.ir.Call(call.op, arguments, ty_args=call.ty_args, ret_ty=call.ty)
@@ -47,9 +47,10 @@ def with_marked_scales(func: relax.Function, windows: Sequence[int]) -> relax.Fu
     return tvm_ffi.structural_map(func, (relax.Call, marked))
 
 
-def told_of_window(ragged: tirx.PrimFunc) -> tirx.PrimFunc:
+def told_of_window(ragged: tirx.PrimFunc, windows: Sequence[int]) -> tirx.PrimFunc:
     ragged = with_wide_scale(ragged)
-    return _told(ragged, tirx.reinterpret("int64", ragged.params[-1]) & _SPARE_BITS == _MARK)
+    layer = (tirx.reinterpret("int64", ragged.params[-1]) & _SPARE_BITS) - _MARK
+    return _told(ragged, tirx.any(*(layer == at for at, window in enumerate(windows) if window)))
 
 
 def told_of_level(prefill: tirx.PrimFunc) -> tirx.PrimFunc:
