@@ -54,7 +54,7 @@ def _streaming(kernel: Kernel, options: Options) -> Launch:
 class PointwiseShares:
     """`kernel` in shares of so many `points`, each for a block of another kernel's."""
 
-    def __init__(self, kernel: Kernel, threads: int, options: Options) -> None:
+    def __init__(self, kernel: Kernel, threads: int) -> None:
         self._kernel, self._lanes = kernel, lane_count(kernel.accesses, size(kernel.axes))
         self.points = threads * self._lanes
 

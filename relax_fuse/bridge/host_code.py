@@ -35,9 +35,13 @@ class HostCode:
         number = tirx.const(value, "int64") if isinstance(value, int) else value.astype("int64")
         self.statements.append(tirx.BufferStore(words, number, [at]))
 
+    def slot(self) -> Any:
+        """A pointer to a new word on the stack."""
+        return self.bind("slot", tirx.tvm_stack_alloca("shape", 1))
+
     def address(self, pointer: Any) -> Any:
         """TVM cannot lower a cast of a pointer to an integer, so this goes through memory."""
-        slot = self.bind("slot", tirx.tvm_stack_alloca("shape", 1))
+        slot = self.slot()
         self.statements.append(tirx.Evaluate(tirx.tvm_struct_set(slot, 0, _DATA_FIELD, pointer)))
         return self.bind("address", self.words(slot, 1)[0])
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from relax_fuse.ir.index import Index
 from relax_fuse.ir.value import FALSE, TRUE, Tensor, Value, op
-from relax_fuse.target.hardware import VECTOR_BYTES, Hardware
+from relax_fuse.target.hardware import Hardware
 
 from .spelling import Parameters
 
@@ -97,7 +97,7 @@ class Launch:
 def with_room_for_static(dynamic: int) -> int:
     """TVM lifts the limit only for a dynamic size that reaches it, but static arrays count too."""
     is_near = _DEFAULT_SHARED_BYTES - STATIC_SHARED_BYTES < dynamic <= _DEFAULT_SHARED_BYTES
-    return _DEFAULT_SHARED_BYTES + VECTOR_BYTES if is_near else dynamic
+    return _DEFAULT_SHARED_BYTES if is_near else dynamic
 
 
 def when(condition: Value, launches: Sequence[Launch]) -> list[Launch]:

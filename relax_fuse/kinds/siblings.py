@@ -21,6 +21,8 @@ class InTwoSteps:
 
     products: tuple[GemmKernel, ...]
     followers: tuple[Kernel, ...]
+    #: Whether, while the rows are still few, those run in the products' launch.
+    are_tails: bool = False
 
     @property
     def between(self) -> tuple[Tensor, ...]:
@@ -29,7 +31,8 @@ class InTwoSteps:
 
     def rewritten(self, rewrite: Rewriter) -> InTwoSteps:
         products = tuple(product.rewritten(rewrite) for product in self.products)
-        return InTwoSteps(products, tuple(x.rewritten(rewrite) for x in self.followers))
+        followers = tuple(follower.rewritten(rewrite) for follower in self.followers)
+        return replace(self, products=products, followers=followers)
 
 
 @dataclass(frozen=True)

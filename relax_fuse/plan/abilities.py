@@ -23,6 +23,7 @@ class Abilities:
     #: Whether, with few rows, these products can be one launch that replaces those two steps.
     can_join_steps: Callable[[Sequence[GemmKernel], InTwoSteps], bool]
     #: Whether, with few rows, the launch of these products can run these kernels after them.
-    can_take_tails: Callable[[Sequence[GemmKernel], Sequence[Kernel]], bool]
+    #: With True, it must be a launch of tiles.
+    can_take_tails: Callable[[Sequence[GemmKernel], Sequence[Kernel], bool], bool]
     #: Whether a GEMM may add its results to memory, in whatever order its tiles end.
     adds_atomically: bool = True

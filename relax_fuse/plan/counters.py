@@ -6,10 +6,12 @@ model's indices are known from the start, and one launch then serves all of its 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import takewhile
 
+from relax_fuse.ir.axes import size
 from relax_fuse.ir.index import ONE, ZERO, Axis, Role, clamped
 from relax_fuse.ir.node import Node, Rewriter, find, substitute
 from relax_fuse.ir.stage import SourceOp
@@ -30,11 +32,13 @@ from relax_fuse.kinds.kernel import Kernel, Store
 from relax_fuse.kinds.pointwise import PointwiseKernel
 from relax_fuse.kinds.siblings import SiblingKernel
 
-from .index_checks import longest, on_one_axis, separable_checks, without_separable_checks
+from .index_checks import is_separable, longest, on_one_axis, own_nest, without_checks
 from .steps import Outside, Step
 
 #: How many later kernels one launch checks for, which bounds its parameters and planning's time.
 _FURTHEST = 256
+#: More are weights, which are not worth reading twice.
+_MOST_INDICES = 1 << 14
 
 Storage = Callable[[Iterable[Tensor]], set[Tensor]]
 
@@ -43,8 +47,18 @@ def launches_spared(step: Step) -> int:
     """By its tails, at some number of rows."""
     if not isinstance(step, SiblingKernel):
         return 0
-    tiled = step.for_tiles if step.rows.constant is None else None
-    return len(step.tails) + (len(tiled.followers) if tiled else 0)
+    steps = step.for_tiles
+    return len(step.tails) + (len(steps.followers) if steps and steps.are_tails else 0)
+
+
+def can_check_ahead(index: Lookup, made: Collection[Tensor]) -> bool:
+    """Of a launch that stores the tensors `made`."""
+    is_known = is_separable(index) and all(use.tensor not in made for use in find(Load, [index]))
+    return is_known and size(own_nest(index)[1]).factor <= _MOST_INDICES
+
+
+def _is_moved(step: SiblingKernel, index: Lookup) -> bool:
+    return can_check_ahead(index, {x for part in step.planned for x in part.outputs})
 
 
 def with_counters(steps: Sequence[Step], storage: Storage) -> list[Step]:
@@ -63,7 +77,7 @@ def with_counters(steps: Sequence[Step], storage: Storage) -> list[Step]:
                 ]
                 prepared.append(preparing := _preparing(due))
                 (counter,), checked = preparing.outputs, checked | {*due}
-            step = replace(without_separable_checks(step), counter=counter)
+            step = replace(without_checks(step, partial(_is_moved, step)), counter=counter)
         prepared.append(step)
     return prepared
 
@@ -80,7 +94,7 @@ def _checks(step: Step) -> list[Lookup]:
         return masked(node, runs) if isinstance(node, Load) else node
 
     only_if_it_runs = Rewriter(visit=visit)
-    indices = (index for part in step.planned for index in separable_checks(part))
+    indices = (index for part in step.planned for index in part.checks if _is_moved(step, index))
     return [on_one_axis(only_if_it_runs(index)) for index in indices]
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import TypeVar
 
@@ -59,19 +59,20 @@ def _is_known_with(condition: Value, index: Lookup) -> bool:
     return bool(finer(condition).free <= finer(index).free)
 
 
-def separable_checks(kernel: Kernel) -> list[Lookup]:
-    """Those that an earlier launch could make. An index that follows from a sum is not one."""
-    return [index for index in kernel.checks if not find(Reduce, [index])]
+def is_separable(index: Lookup) -> bool:
+    """Whether an earlier launch could check it, which it cannot if it follows from a sum."""
+    return not find(Reduce, [index])
 
 
-def without_separable_checks(kernel: K) -> K:
+def without_checks(kernel: K, is_moved: Callable[[Lookup], bool]) -> K:
     def unchecked(node: Node) -> Node:
-        if isinstance(node, Lookup) and not find(Reduce, [node]):
+        if isinstance(node, Lookup) and is_moved(node):
             return lookup(node.value, node.extent)
         if isinstance(node, Op) and node.name == "after_lookup":
             index, value = node.args
+            is_done = all(map(is_moved, find(Lookup, [index])))
             # An operand of a product must keep its axes.
-            return value if index.free <= value.free and not find(Reduce, [index]) else node
+            return value if is_done and index.free <= value.free else node
         return node
 
     return kernel.rewritten(Rewriter(visit=unchecked))

@@ -4,12 +4,12 @@ the small kernels that read their results."""
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 
 from relax_fuse.ir.node import find
-from relax_fuse.ir.value import TRUE, Load, Reduce, Tensor
+from relax_fuse.ir.value import TRUE, Load, Lookup, Tensor
 from relax_fuse.kinds.gemm import GemmKernel
 from relax_fuse.kinds.kernel import Kernel
 from relax_fuse.kinds.matrix_vector import as_product
@@ -18,7 +18,7 @@ from relax_fuse.kinds.row import RowKernel
 from relax_fuse.kinds.siblings import InTwoSteps, SiblingKernel
 
 from .abilities import Abilities
-from .counters import launches_spared, with_counters
+from .counters import can_check_ahead, launches_spared, with_counters
 from .followers import as_epilogues, is_plain_matrix
 from .steps import Step
 
@@ -129,6 +129,9 @@ class _Joiner:
         if not followers or not self._are_independent(family, products, followers):
             return
         steps = InTwoSteps(tuple(family.members), tuple(x.planned[0] for x in followers))
+        indices = find(Lookup, [root for x in steps.followers for root in x.roots])
+        if any(use.tensor in steps.between for use in find(Load, indices)):
+            return  # The guard could not tell that both forms look up the same.
         if not (parts := as_epilogues(products, steps.followers)):
             return
         members = [*parts, *(x for x in family.members if all(x is not y for y in products))]
@@ -150,10 +153,17 @@ class _Joiner:
             if (
                 start < end
                 and _fit_one_kernel(whole.members, whole.tails)
-                and self._abilities.can_take_tails(whole.members, whole.tails)
+                and self._abilities.can_take_tails(whole.members, whole.tails, False)
                 and (moved := self._gathered(families[start:end], [family, later], whole))
             ):
                 families[start:end], family = moved, whole
+        if (steps := family.for_tiles) and family.members[0].axes[1].extent.constant is None:
+            kernels = (*steps.followers, *family.tails)
+            family.for_tiles = replace(
+                steps,
+                are_tails=_are_checked_ahead(kernels, steps.between)
+                and self._abilities.can_take_tails(steps.products, kernels, True),
+            )
 
     def _as_tail(self, later: _Family, family: _Family) -> Kernel | None:
         """With the family's results under their own names. None unless it reads one."""
@@ -163,9 +173,7 @@ class _Joiner:
         # Within one launch, no storage may go by two pointers if either is stored to.
         others = self.storage([*(x for x in kernel.inputs if x not in results), *kernel.outputs])
         is_apart = written.isdisjoint(others) and read.isdisjoint(self.storage(kernel.outputs))
-        # Its indices are checked ahead of the launch.
-        steering = {use.tensor for use in find(Load, kernel.checks)}
-        is_known = steering.isdisjoint(results) and not find(Reduce, kernel.checks)
+        is_known = _are_checked_ahead([kernel], results)
         return kernel.reading(results) if results and is_apart and is_known else None
 
     def _names(self, tensor: Tensor) -> list[Tensor]:
@@ -244,6 +252,7 @@ class _Joiner:
             and all(any(reader is x for x in family.planned) for reader in readers)
             and all(result in _left_tensors(member) for member in family.members)
             and not any(result in _right_tensors(member) for member in family.members)
+            and not any(result in tail.inputs for tail in family.tails)
         )
 
     def _commutes(self, family: _Family, others: Iterable[_Family]) -> bool:
@@ -276,6 +285,11 @@ def _could_follow(family: _Family) -> bool:
     kernel = family.planned[0]
     is_elementwise = type(kernel) is PointwiseKernel and not kernel.reductions
     return is_elementwise and kernel.live is TRUE and all(x.onto is None for x in kernel.stores)
+
+
+def _are_checked_ahead(tails: Sequence[Kernel], made: Collection[Tensor]) -> bool:
+    """A check calls the driver, which would serialise the wgmmas of their launch."""
+    return all(can_check_ahead(index, made) for tail in tails for index in tail.checks)
 
 
 def _could_be_tail(family: _Family) -> bool:

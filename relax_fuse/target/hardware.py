@@ -91,7 +91,7 @@ class Hardware:
 
     @property
     def has_acquire(self) -> bool:
-        """Whether it has the acquiring loads and the naps by which a block waits for another."""
+        """Whether it has the acquiring loads, and the naps, with which blocks wait for others."""
         return self.arch >= 70
 
     @property

@@ -26,7 +26,7 @@ class Options:
     guard: bool = True
     #: Whether the kernel takes part in a collective, and so must be one launch.
     is_linked: bool = False
-    #: Whether a product of few rows will have tails, which need registers and shared memory.
+    #: Whether a product of few rows will have tails, for which it leaves shared memory.
     has_tails: bool = False
 
 

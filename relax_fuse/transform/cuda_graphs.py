@@ -116,10 +116,12 @@ def _keying(func: relax.Function, keyed: Sequence[Any], builder: relax.BlockBuil
 def _digest(count: int) -> tirx.PrimFunc:
     """A host function from so many tensors to a 64-bit hash of where they start."""
     tensors = [tirx.Var(f"tensor{at}", "handle") for at in range(count)]
-    code, state = HostCode(), tirx.const(0, "uint64")
+    # In a variable, TVM would spell the state out wherever it is used, which doubles at each step.
+    state = (code := HostCode()).words(code.slot(), 1)
+    code.store(state, 0, 0)
     for tensor in tensors:
         words = code.words(tensor)
-        start = (words[DATA] + words[BYTE_OFFSET]).astype("uint64")
-        product = code.bind("product", (state ^ start) * tirx.const(0x2545F4914F6CDD1D, "uint64"))
-        state = product ^ (product >> tirx.const(32, "uint64"))
-    return code.function(tensors, state.astype("int64"))
+        start = (state[0] ^ (words[DATA] + words[BYTE_OFFSET])).astype("uint64")
+        product = start * tirx.const(0x2545F4914F6CDD1D, "uint64")
+        code.store(state, 0, product ^ (product >> tirx.const(32, "uint64")))
+    return code.function(tensors, state[0])

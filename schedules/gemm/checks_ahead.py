@@ -15,12 +15,7 @@ from relax_fuse.ir.index import ceil_div, clamped
 from relax_fuse.ir.node import substitute
 from relax_fuse.ir.value import Lookup
 from relax_fuse.kinds.kernel import Kernel
-from relax_fuse.plan.index_checks import (
-    longest,
-    own_nest,
-    separable_checks,
-    without_separable_checks,
-)
+from relax_fuse.plan.index_checks import is_separable, longest, own_nest, without_checks
 from relax_fuse.target.options import Options
 
 _THREADS = 256
@@ -33,9 +28,9 @@ def split_checks(kernel: K, options: Options) -> tuple[list[Launch], K]:
 
     It must not run where the kernel's domain is empty.
     """
-    if not (moved := separable_checks(kernel)):
+    if not (moved := list(filter(is_separable, kernel.checks))):
         return [], kernel
-    return [_checking(moved, kernel, options)], without_separable_checks(kernel)
+    return [_checking(moved, kernel, options)], without_checks(kernel, is_separable)
 
 
 def _checking(indices: list[Lookup], kernel: Kernel, options: Options) -> Launch:

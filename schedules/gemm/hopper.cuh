@@ -63,13 +63,13 @@ struct Hopper {
   u8* shared;
   StepsOf steps_of;
   int early_steps;  // Of a block's first weights, which it asks for before its inputs are there.
-  bool has_tails;   // Then all warps go on to other work, for which they keep their registers.
+  int tail_blocks;  // The last of the grid, which have other work.
 
   RF_INLINE StageRing ring() const { return {shared, shared + kBarriersAt}; }
   RF_INLINE static int rank() { return blockIdx.x % Cluster; }
   RF_INLINE static int slice() { return blockIdx.x % Slices; }
   RF_INLINE static int first_tile() { return blockIdx.x / (Cluster * Slices); }
-  RF_INLINE static int tile_stride() { return gridDim.x / (Cluster * Slices); }
+  RF_INLINE int tile_stride() const { return (gridDim.x - tail_blocks) / (Cluster * Slices); }
 
   RF_INLINE Steps own_steps(Tile tile) const {
     const Steps all = steps_of(tile);
@@ -99,13 +99,13 @@ struct Hopper {
     // Read through a shuffle, it is known to be uniform, and so is all that follows from it.
     const int warpgroup = __shfl_sync(~0u, int(threadIdx.x / kWarpgroup), 0);
     if (warpgroup == 0) {
-      if (!(kRoutes & kComputed) && !has_tails) ptx::shrink_registers<kLoaderRegisters>();
+      if constexpr (!(kRoutes & kComputed)) ptx::shrink_registers<kLoaderRegisters>();
       if (kRoutes != kMapped || threadIdx.x == 0) load_tiles(tiles, a, b);
       else if constexpr (has_errand<A>) {
         if (threadIdx.x >= 32) a.errand();
       }
     } else {
-      if (!(kRoutes & kComputed) && !has_tails) ptx::grow_registers<kMultiplierRegisters>();
+      if constexpr (!(kRoutes & kComputed)) ptx::grow_registers<kMultiplierRegisters>();
       multiply_tiles(tiles, warpgroup - 1, multiply, scales, epilogue);
       if constexpr (is_grouped<Tiles>)
         tiles.template fill_unlisted<Sum, B::kParts>(threadIdx.x - kWarpgroup, 2 * kWarpgroup,
@@ -332,12 +332,12 @@ template <class T, class Sum, int Stages, int Cluster, int Slices, bool PingPong
           class Multiply, class Scaling, class Epilogue>
 RF_INLINE void hopper(Await await_previous, Tiles tiles, StepsOf steps_of, A a, B b,
                       Epilogue epilogue, Multiply multiply, Scaling scales, int early_steps = 0,
-                      bool has_tails = false) {
+                      int tail_blocks = 0) {
   using Loop = Hopper<T, Sum, Stages, Cluster, Slices, PingPong, Swapped, Ahead, StepsOf, A, B>;
   static_assert(SharedBytes == Loop::kListAt + (is_grouped<Tiles> ? kListBytes : 0),
                 "hopper.py sizes shared memory otherwise");
   extern __shared__ __align__(1024) u8 shared[];
-  Loop{shared, steps_of, early_steps, has_tails}
+  Loop{shared, steps_of, early_steps, tail_blocks}
       .run(await_previous, tiles, a, b, multiply, scales, epilogue);
 }
 

@@ -61,7 +61,7 @@ def _launch(problems: Sequence[Problem], tiling: Tiling, rows: float, options: O
     stage_bytes = (loaded + width) * LINE_BYTES + _BARRIER_BYTES_PER_STAGE
     other_bytes = _MULTIPLYING_WARPS * 16 * 64 * dtypes.itemsize(problem.sum_dtype)
     other_bytes += 0 if problem.kernel.live is TRUE else _TILE_LIST_BYTES
-    most = _MOST_STAGES if rows > 64 else _MOST_STAGES_FOR_FEW_ROWS
+    most = _MOST_STAGES if rows > FEW_ROWS else _MOST_STAGES_FOR_FEW_ROWS
     few_rows = 0 if tiling.whole_tiles or not options.has_tails else problem.few_rows(rows)
     room = hardware.shared_bytes - other_bytes - STATIC_SHARED_BYTES * bool(few_rows)
     stages = min(room // stage_bytes, most)
@@ -95,7 +95,7 @@ def _launch(problems: Sequence[Problem], tiling: Tiling, rows: float, options: O
         _EARLY_BYTES // (width * LINE_BYTES) * _loads_early(problems, tiling, rows, options)
     )
     if early_steps or few_rows:
-        more = {"early_steps": str(early_steps), "has_tails": str(bool(few_rows)).lower()}
+        more = {"early_steps": str(early_steps), "tail_blocks": "0"}
         main_loop = replace(main_loop, hooks={**main_loop.hooks, **more})
     count = hooks.tile_count
     if whole := tiling.whole_tiles:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import takewhile
@@ -25,7 +24,7 @@ from ..windows.slides import find_windows
 from . import SHORTEST_SIDE, schedule_beyond, schedule_thin_ranges, splitting
 from .hopper import can_share_tiles
 from .problem import FEW_ROWS, Problem, read_problem
-from .tails import can_be_tails, with_tails
+from .tails import Tails, can_be_tails
 from .thin import Prologue, schedule_thin
 from .thin_tiles import choose, row_ranges, weight_loads
 
@@ -64,18 +63,21 @@ def can_join_steps(members: Sequence[GemmKernel], steps: InTwoSteps, options: Op
 
 
 def can_take_tails(
-    members: Sequence[GemmKernel], tails: Sequence[Kernel], options: Options
+    members: Sequence[GemmKernel], tails: Sequence[Kernel], in_tiles: bool, options: Options
 ) -> bool:
-    """Whether, at some sizes, one launch of few rows would store all that `members` do."""
+    """Whether, at some sizes, one launch of few rows would store all that `members` do.
+
+    It must be one of tiles if `in_tiles`, and else may be thin.
+    """
     problems = [read_problem(member, options) for member in members]
-    rows = problems[0].extents[1]
-    if not all(map(_is_plain_layer, problems)) or not can_be_tails(tails, rows, options):
+    rows, columns = problems[0].extents[1], sum(x.extents[2].hi * len(x.rights) for x in problems)
+    if not all(map(_is_plain_layer, problems)) or not can_be_tails(tails, rows, columns, options):
         return False
-    if row_ranges(problems, options):
-        return True
+    if not in_tiles and (rows is ONE or rows.constant is None or row_ranges(problems, options)):
+        return bool(row_ranges(problems, options))
     is_one_launch = len(problems) == 1 or can_share_tiles(problems, options)
     is_tiled = all(x.uses_tensor_cores and not splitting(x, options) for x in problems)
-    return is_one_launch and is_tiled and (rows.constant or math.inf) <= FEW_ROWS
+    return is_one_launch and is_tiled and (rows.constant or 0) <= FEW_ROWS
 
 
 def _is_plain_layer(problem: Problem) -> bool:
@@ -128,15 +130,17 @@ def schedule_siblings(kernel: SiblingKernel, options: Options) -> list[Launch]:
     least = max(ends, default=0)
     steps = kernel.for_tiles or InTwoSteps(kernel.members, ())
     few, joined = _with_tails(
-        schedule_thin_ranges(problems, ends, options, thin), kernel.members, (), kernel, options
-    )
-    many, joined_to_tiles = _with_tails(
-        _in_tiles(steps, least, kernel.settled, replace(options, has_tails=bool(kernel.counter))),
-        steps.products,
-        steps.followers,
+        schedule_thin_ranges(problems, ends, options, thin),
+        kernel.members,
+        kernel.tails,
         kernel,
         options,
     )
+    after_tiles = (
+        (*steps.followers, *kernel.tails) if steps.are_tails or not steps.followers else ()
+    )
+    tiled = _in_tiles(steps, least, kernel.settled, replace(options, has_tails=bool(after_tiles)))
+    many, joined_to_tiles = _with_tails(tiled, steps.products, after_tiles, kernel, options)
 
     def apart(kernels: Sequence[Kernel], above: int) -> list[Launch]:
         if rows.hi <= above:
@@ -166,20 +170,17 @@ def _in_tiles(
 def _with_tails(
     launches: Sequence[Launch],
     products: Sequence[GemmKernel],
-    followers: Sequence[Kernel],
-    kernel: SiblingKernel,
+    kernels: Sequence[Kernel],
+    whole: SiblingKernel,
     options: Options,
 ) -> tuple[list[Launch], int]:
-    """Also the most rows for which `followers` and the tails have joined one of `launches`."""
-    kernels, rows = (*followers, *kernel.tails), products[0].axes[1].extent
-    if not (kernel.counter and kernels and can_take_tails(products, kernels, options)):
+    """Also the most rows for which `kernels` have joined one of the products' `launches`."""
+    if not (kernels and whole.counter):
         return list(launches), 0
+    tails = Tails(tuple(kernels), whole.rows, whole.counter, options)
     stored = {tensor for product in products for tensor in product.outputs}
     reaches = [x.few_rows if stored <= {*x.parameters.outputs} else 0 for x in launches]
-    joined = [
-        with_tails(launch, kernels, rows, kernel.counter, options) if reach else launch
-        for launch, reach in zip(launches, reaches, strict=True)
-    ]
+    joined = [tails.joined_to(x) if n else x for x, n in zip(launches, reaches, strict=True)]
     return joined, max(reaches, default=0)
 
 

@@ -1,8 +1,4 @@
-// The order between a product and its tails, which the last blocks of its grid stay on to run.
-//
-// Tails come in Phases, each of which may read all that came before. Every block is counted once
-// for the product, and each that stays once more for each phase. The last wraps the count around,
-// so it is zero between kernels. All threads of a block make the same calls.
+// The order between a product's blocks and those, at the end of its grid, that run its tails.
 
 #pragma once
 
@@ -12,36 +8,21 @@
 
 namespace rf::gemm {
 
-template <int Phases, int MostBlocks> struct Tails {
-  u32* count;
-  int phase = -1;
-  bool has_waited = true;
+// How many blocks of the grid have done their work. The last wraps the count around, so it is zero
+// between kernels. All threads of a block call these, after the wait for the previous kernel.
+struct Finished {
+  const u32* count;
 
-  RF_INLINE static int blocks() { return min(int(gridDim.x), MostBlocks); }
-  // Among those that stay, and negative for any other.
-  RF_INLINE static int block() { return int(blockIdx.x) + blocks() - int(gridDim.x); }
-  // The first share that is this block's, where `earlier` shares have been dealt out already.
-  RF_INLINE static int first_share(int earlier) {
-    return (block() + blocks() - earlier % blocks()) % blocks();
-  }
-  RF_INLINE static u32 total(int phases) { return gridDim.x + phases * blocks(); }
-
-  RF_INLINE void begin_phase() {
-    await();
+  RF_INLINE void add_this_block() const {
     __syncthreads();
-    if (threadIdx.x == 0) ptx::release_increment(count, total(Phases) - 1);
-    ++phase, has_waited = false;
+    if (threadIdx.x == 0) ptx::release_increment(const_cast<u32*>(count), gridDim.x - 1);
   }
 
-  // Only the first call of a phase does anything, and there must be one.
-  RF_INLINE void await() {
-    if (has_waited) return;
-    has_waited = true;
+  // Waits for all but the grid's last `later` blocks, none of which may finish before those.
+  RF_INLINE void await_all_but(u32 later) const {
     if (threadIdx.x == 0)
-      while (ptx::acquire_gpu(count) < total(phase)) {}
+      while (ptx::acquire_gpu(count) < gridDim.x - later) {}
     __syncthreads();
-    // None waits for the last phase, so it is counted at its start, where that delays nothing.
-    if (threadIdx.x == 0 && phase + 1 == Phases) ptx::increment(count, total(Phases) - 1);
   }
 };
 

@@ -95,8 +95,9 @@ def test_all_before_attention_is_one_launch(device, rotation, rows, is_one_weigh
 def test_a_symbolic_number_of_rows_takes_tiles_once_they_are_many(device, is_one_weight, arch):
     mod = layer(ROTATIONS["first 12"], "m", is_one_weight=is_one_weight)
     target = target_for(arch, device)
-    # The scatter finds the last of the rows that name each place. Then tails get a counter.
-    assert_fused(mod, kernels=["scatter", "pointwise", "gemm"], device=device, target=target)
+    # The scatter finds the last of the rows that name each place. Tails need a counter zeroed.
+    kernels = ["scatter", *["pointwise"] * is_one_weight, "gemm"]
+    assert_fused(mod, kernels=kernels, device=device, target=target)
     if device == "cuda":
         return
     program = runner.build(mod, device=device, target=target)
@@ -107,9 +108,9 @@ def test_a_symbolic_number_of_rows_takes_tiles_once_they_are_many(device, is_one
         inputs = [uniform(*shape, dtype="f2") for shape in shapes]
         inputs[2] = np.arange(rows, dtype="i4")
         program(*inputs)
-        # The scatter's two, the counter's, the norm's, the product's and the rotations'.
-        beyond = {17: 5, 65: 7} if is_one_weight else {17: 9, 65: 9}
-        assert len(program.launches) == beyond.get(rows, 4)
+        # Beyond the scatter's two and the counter's: the norm's, the products' and the rotations'.
+        beyond = {17: 2, 65: 4} if is_one_weight else {17: 6, 65: 6}
+        assert len(program.launches) - 2 - is_one_weight == beyond.get(rows, 1)
 
 
 def test_the_report_gives_no_reason_for_what_did_fuse():

@@ -5,9 +5,9 @@ from contextlib import nullcontext
 import numpy as np
 import pytest
 from support.graphs import bind, module, uniform
-from support.layers import linear, nn, op, rms_norm, rope, silu
+from support.layers import cut, linear, nn, op, rms_norm, rope, silu
 from support.targets import target_for
-from support.updates import put, updating
+from support.updates import kernels_of, put, updating
 from tvm import relax
 
 import relax_fuse
@@ -79,7 +79,7 @@ def test_a_layer_of_an_8b_decoder_takes_at_most_six_launches(rows, has_head_norm
 def test_a_decoder_with_tails_is_right(device, rows, has_head_norms, arch):
     mod = decoder(rows, 2, has_head_norms=has_head_norms)
     report = assert_fused(mod, device=device, target=target_for(arch, device), aim=0)
-    assert sum(" tail" in kernel.schedules[-1] for kernel in report.kernels) >= 2
+    assert sum("more blocks" in kernel.schedules[-1] for kernel in report.kernels) >= 2
 
 
 def twice_normed(y, gain):
@@ -114,7 +114,7 @@ def test_tails_wait_for_each_other_at_any_number_of_rows(device, sm_count):
 
 def test_a_tail_that_does_not_wait_is_caught(monkeypatch):
     header = source._header
-    hasty = ("< total(phase)", "> total(Phases)")
+    hasty = ("< gridDim.x - later", "> gridDim.x")
     monkeypatch.setattr(source, "_header", lambda path: header(path).replace(*hasty))
     monkeypatch.setenv("RELAX_FUSE_CACHE_MB", "0")
     result = relax_fuse.check(chained(4), device="emulator", target=H100, isolate=False, quiet=True)
@@ -165,3 +165,58 @@ def test_indices_are_still_checked_unless_there_are_no_rows(rows):
     for ids, at in ((bad, 0), (good, 5)):
         with pytest.raises(KernelFault, match="index 5 is out of range") if rows else nullcontext():
             program(*floats, ids, np.int32([at]))
+
+
+def reading_the_norm(x, w):
+    y = linear(n := bind(nn.softmax(x)), w)
+    heads = bind(nn.softmax(op.reshape(y, (y.ty.shape[0], 2, -1))))
+    return heads, op.multiply(nn.softmax(op.reshape(heads, y.ty.shape)), n)
+
+
+def gathering_by_a_sum(x, w):
+    ids = bind(op.sum(op.astype(op.less(x, op.zeros_like(x)), "int32"), 1))
+    return twice_normed(linear(op.take(w, ids, 0), w), op.take(w, relax.const(0), 0))
+
+
+def gathering_by_the_product(x, w):
+    y = bind(op.matmul(x, op.permute_dims(w)))
+    places = op.astype(op.abs(cut(y, 1, 0, 64)), "int32")
+    return op.take(op.flatten(w), places, 0), op.exp(cut(y, 1, 64, 264))
+
+
+@pytest.mark.parametrize(
+    ("build", "rows"),
+    [(reading_the_norm, "m"), (gathering_by_a_sum, 4), (gathering_by_the_product, "m")],
+)
+def test_what_only_the_launch_itself_makes_stays_within_it(device, build, rows):
+    inputs = [uniform(2 if rows == "m" else rows, 264, dtype="f2"), uniform(264, 264, dtype="f2")]
+    assert_fused(module(build, f16(rows, 264), f16(264, 264)), inputs, device=device, aim=0)
+
+
+def test_a_tail_is_about_as_large_as_its_product():
+    def weighted(x, w, wide):
+        weights = bind(nn.softmax(linear(x, w)))
+        return op.multiply(wide, op.expand_dims(weights, 2)), op.sum(weights, 1)
+
+    report = relax_fuse.explain(module(weighted, f16(16, 64), f16(64, 64), f16(16, 64, 256)), H100)
+    assert not any({"matmul", "multiply"} <= {*kernel.ops} for kernel in report.kernels)
+
+
+def test_weights_that_are_indices_are_read_once():
+    def build(x, gain, book, codes):
+        return twice_normed(linear(x, op.take(book, codes, 0)), gain)
+
+    specs = f16(4, 256), f16(264), f16(16), ((264, 256), "uint8")
+    counter, product = kernels_of(module(build, *specs), target=H100)
+    assert product.tails and product.checks and not counter.inputs
+
+
+@pytest.mark.parametrize(("dtype", "counters"), [("float16", 1), ("float32", 0)])
+def test_no_counter_is_zeroed_for_tiles_that_can_take_no_tails(dtype, counters):
+    def build(x, queries, keys, angles):
+        heads = (op.reshape(linear(x, w), (x.ty.shape[0], -1, 64)) for w in (queries, keys))
+        return tuple(rope(y, angles, angles) for y in heads)
+
+    shapes = ("m", 256), (256, 256), (128, 256), (64,)
+    mod = module(build, *[(shape, dtype) for shape in shapes])
+    assert kinds_of(mod) == ["pointwise"] * counters + ["gemm"]

@@ -233,7 +233,7 @@ def test_shared_memory_just_under_the_default_limit_is_asked_for():
     mod = module(lambda x, gain, w: op.matmul(nn.rms_norm(x, gain, -1), w), *specs)
     (kernel,) = kernels_of(mod, target=H100)
     (launch,) = dispatch.schedule(kernel, make_options(H100))
-    assert launch.shared_bytes > 48 << 10
+    assert launch.shared_bytes == 48 << 10
 
 
 def test_a_norm_that_a_later_launch_reads_is_stored(monkeypatch, device):

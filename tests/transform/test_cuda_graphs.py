@@ -122,3 +122,17 @@ def test_an_assertion_on_an_input_stays_outside():
     mod = builder.get()
     mod["main"] = with_updates(mod["main"], {0: 0})
     assert "not fine" in get_pipeline(TARGET, cuda_graph=True)(mod)["main"].script()
+
+
+def test_a_model_may_have_hundreds_of_weights(device):
+    def step(total, *weights):
+        return op.add(total, op.add(weights[0], weights[-1]))
+
+    mod = updating(step, *[((8,), "float32")] * 300)
+    mod["main"] = mod["main"].with_attr("num_input", 1)
+    main, tensor, graphs = compiled(mod, device)
+    total, one, two = (tensor(np.full(8, number, "float32")) for number in range(3))
+    for last in (one, two, one):
+        main(total, *[one] * 298, last)
+    assert total.numpy().tolist() == [7] * 8
+    assert graphs is None or len(graphs.captured) == 2

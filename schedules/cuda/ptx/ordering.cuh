@@ -19,9 +19,6 @@ RF_INLINE u32 acquire_gpu(const u32* counter) {
   return count;
 }
 // Past `most`, the count starts again from zero.
-RF_INLINE void increment(u32* counter, u32 most) {
-  asm volatile("red.relaxed.gpu.global.inc.u32 [%0], %1;" : : "l"(counter), "r"(most) : "memory");
-}
 RF_INLINE void release_increment(u32* counter, u32 most) {
   asm volatile("red.release.gpu.global.inc.u32 [%0], %1;" : : "l"(counter), "r"(most) : "memory");
 }
