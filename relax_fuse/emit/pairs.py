@@ -76,15 +76,14 @@ def _steps_by_nibbles(field: Value, lane: Var) -> bool:
     """Whether each pair of lanes shifts one word right, to a byte's two halves in turn."""
     if not isinstance(field, Op) or field.name != "shift_right":
         return False
-    for even in range(0, int(lane.extent.hi), 2):
-        (word, shift), (next_word, next_shift) = (
-            substitute(field, {lane: as_index(even + step)}).args for step in (0, 1)
-        )
-        shifts = [_known_integer(x) for x in (shift, next_shift)]
-        is_byte = shifts[0] in range(0, 8 * dtypes.itemsize(field.dtype), 8)
-        if word is not next_word or not is_byte or shifts[1] != shifts[0] + 4:
-            return False
-    return True
+    (word, shift), count = field.args, int(lane.extent.hi)
+    # One test for all pairs, as a word's address is slow to rebuild.
+    even = Var("pair", count // 2) * 2
+    if substitute(word, {lane: even}) is not substitute(word, {lane: even + 1}):
+        return False
+    shifts = [_known_integer(substitute(shift, {lane: as_index(at)})) for at in range(count)]
+    starts = range(0, 8 * dtypes.itemsize(field.dtype), 8)
+    return all(x in starts and y == x + 4 for x, y in zip(shifts[::2], shifts[1::2], strict=True))
 
 
 def _known_integer(value: Value) -> int:
