@@ -34,8 +34,9 @@ def measure_served(
 ) -> dict[str, Result]:
     steps = {}
     for name in (name for name in names if name in (OURS, "stock")):
-        machine, parameters = _compiled(served.sizes, name, str(target))
-        steps[name] = Step(card, served, machine, parameters)
+        executable, parameters = _compiled(served.sizes, name, str(target))
+        # A new VM, as stock TVM's graphs would go on reading the weights of an earlier row.
+        steps[name] = Step(card, served, relax.VirtualMachine(executable, tvm.cuda()), parameters)
     timings = time_interleaved({name: step.seconds for name, step in steps.items()}, rounds)
     results = {name: Result(x.seconds * 1e6, x.spread) for name, x in timings.items()}
     for name, step in steps.items():
@@ -46,14 +47,13 @@ def measure_served(
 
 
 @functools.lru_cache(maxsize=2)
-def _compiled(sizes: Decoder, name: str, target: str) -> tuple[relax.VirtualMachine, list[Any]]:
+def _compiled(sizes: Decoder, name: str, target: str) -> tuple[Any, list[Any]]:
     """With CUDA graphs. The rows of one model follow one another, and share its build."""
     gpu = tvm.target.Target(target)
     gpu, pipeline = (gpu, get_pipeline(gpu)) if name == OURS else stock_pipeline(gpu)
     mod, parameters = paged_llama(sizes, gpu)
     with tvm.transform.PassContext(config={"relax.backend.use_cuda_graph": True}):
-        executable = tvm.compile(mod, gpu, relax_pipeline=pipeline)
-    return relax.VirtualMachine(executable, tvm.cuda()), parameters
+        return tvm.compile(mod, gpu, relax_pipeline=pipeline), parameters
 
 
 def _state(name: str) -> Any:

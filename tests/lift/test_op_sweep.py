@@ -31,6 +31,7 @@ NOT_SWEPT = {
     "TVM lowers it only in a pass of its own, before any pipeline": "dist. wrap_param",
     "TVM's runtime calls NumPy for it": "nonzero unique",
     "it is ours, and test_collectives.py or test_moe.py holds it to NumPy": "ccl. moe.",
+    "only the pipeline makes it, and test_direct_steps.py holds it to NumPy": "kv_cache.append",
     "it is refused, as a test below shows": (
         "vision.all_class_non_max_suppression vision.non_max_suppression"
     ),
