@@ -72,6 +72,17 @@ def test_a_layer_of_an_8b_decoder_takes_at_most_six_launches(rows, has_head_norm
     assert two - one <= 6 and two <= 2 * 6 + 1
 
 
+def test_a_symbolic_batch_takes_no_more_launches():
+    mod = decoder("m", 2, has_head_norms=True)
+    program = runner.build(mod, device="emulator", target=H100)
+    for rows in (1, 3, 16, 33, 64):
+        types = (param.ty for param in mod["main"].params)
+        shapes = [([getattr(n, "value", rows) for n in ty.shape.values], ty.dtype) for ty in types]
+        program(*(np.zeros(shape, str(dtype)) for shape, dtype in shapes))
+        # The first norm, the counter, and five a layer, as so few keys need no merge.
+        assert len(program.launches) <= 2 + 2 * 5
+
+
 @pytest.mark.parametrize(
     ("rows", "has_head_norms", "arch"),
     [(3, True, "sm_90a"), (20, False, "sm_90a"), (20, True, "sm_80")],
